@@ -1,0 +1,76 @@
+"""What every probe shares: its calling convention, and norms that neither under- nor overflow."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jaxtyping import Array, PyTree, Scalar
+
+Loss = Callable[..., Scalar]
+"""`loss(params)`, or `loss(params, batch)` when the probe is given `batch=`."""
+
+
+def bind(loss: Loss, batch: Any) -> Callable[[PyTree], Scalar]:
+    """`loss` as a function of the parameters alone."""
+    return loss if batch is None else lambda params: loss(params, batch)
+
+
+def probe(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorates `f(loss, params, batch, ...)`: full float32 products, and one compilation.
+
+    With a batch, the program is kept for as long as the same `loss` function is passed. With
+    none, `loss` must be closing over its data, which may have changed since the last call, so it
+    is traced afresh.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        kept = jax.jit(function, static_argnums=0, static_argnames=static)
+
+        @functools.wraps(function)
+        def call(loss: Loss, params: PyTree, batch: Any, **options: Any) -> Any:
+            # TF32's rounding would swamp small differences, but a stated precision is respected.
+            precision = jax.config.jax_default_matmul_precision or "highest"
+            with jax.default_matmul_precision(precision):
+                if batch is not None:
+                    return kept(loss, params, batch, **options)
+                fresh = jax.jit(functools.partial(function, loss), static_argnames=static)
+                return fresh(params, None, **options)
+
+        return call
+
+    return decorate
+
+
+def norm(tree: PyTree) -> Scalar:
+    """The Euclidean norm of all leaves, rescaled first so that squares stay in range."""
+    leaves = jax.tree.leaves(tree)
+    largest = jnp.stack([jnp.abs(leaf).max(initial=0) for leaf in leaves]).max()
+    unit = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
+    return unit * jnp.sqrt(sum(jnp.square(leaf / unit).sum() for leaf in leaves))
+
+
+def distance(a: PyTree, b: PyTree) -> Scalar:
+    return norm(jax.tree.map(jnp.subtract, a, b))
+
+
+def slow_in_loops(function: Callable[..., Any], *args: Any) -> bool:
+    """Whether `function` holds a native convolution on CPU, which XLA's loops slow 50-fold."""
+
+    def convolves(jaxpr: Jaxpr) -> bool:
+        return any(
+            equation.primitive is jax.lax.conv_general_dilated_p
+            or any(map(convolves, jaxprs_in_params(equation.params)))
+            for equation in jaxpr.eqns
+        )
+
+    return jax.default_backend() == "cpu" and convolves(jax.make_jaxpr(function)(*args).jaxpr)
+
+
+def map_points(function: Callable[[Array], PyTree], points: Array) -> PyTree:
+    """`function` at each of a few points, one after another, so that memory is that of one."""
+    if slow_in_loops(function, points[0]):
+        return jax.tree.map(lambda *values: jnp.stack(values), *map(function, points))
+    return jax.lax.map(function, points)
