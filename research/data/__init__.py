@@ -1,0 +1,7 @@
+"""A name or a file in, arrays out."""
+
+from research.data.arrays import from_arrays
+from research.data.dataset import Dataset
+from research.data.registry import DATASETS, check_name, default_data_dir, load
+
+__all__ = ["DATASETS", "Dataset", "check_name", "default_data_dir", "from_arrays", "load"]
