@@ -1,0 +1,1 @@
+"""The work directory: stored runs, and the only code that uses orbax."""

@@ -1,0 +1,190 @@
+"""What defines a run: frozen dataclasses that check their own values."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from research.errors import InputError, unknown
+from research.values import Section, conform
+
+Scale = Literal["quick", "small", "paper"]
+MOST_STEPS = 10**9  # Steps are counted in 32 bits.
+
+
+@dataclass(frozen=True)
+class DataConfig(Section):
+    section: ClassVar[str] = "data"
+
+    name: str = "mnist_5k"  # A registered name, or the path of an .npz file.
+    # "unit" only maps bytes to [0, 1]; "standard" then standardizes each channel over the
+    # training set, and "contrast" each example over its own values.
+    scaling: Literal["unit", "standard", "contrast"] = "unit"
+    augment: bool = False  # Random flips, and crops after padding by 4 pixels.
+    examples: int | None = None  # Train on the first so many only.
+
+    def check(self) -> None:
+        self.require("examples", lambda n: n >= 1, "at least 1")
+
+
+@dataclass(frozen=True)
+class ModelConfig(Section):
+    section: ClassVar[str] = "model"
+
+    # "vgg11", "vgg13", "vgg16", "vgg19", or channels by stage: each stage ends in a pooling.
+    conv: tuple[int | tuple[int, ...], ...] | str = ()
+    global_pool: bool = False  # The last stage pools over the whole map.
+    hidden: tuple[int, ...] = (200, 100)  # Dense layers between the convolutions and the output.
+    width: float = 1.0  # Multiplies every number of channels and of hidden units.
+    activation: str = "relu"
+    conv_pieces: int = 2  # Of maxout.
+    dense_pieces: int = 2
+    norm: str = "none"
+    bias: bool = True  # Of layers with no norm; a norm brings its own offset.
+    init: str = "glorot"
+    init_scale: float = 1.0  # Multiplies every initial kernel.
+    layer_init: Mapping[str, str] = field(default_factory=dict)  # {"layer_3": "zeros"}
+    dropout: float = 0.0  # After each pooling and each hidden dense layer.
+    input_dropout: float = 0.0
+
+    def check(self) -> None:
+        self.require("hidden", lambda units: all(n >= 1 for n in units), "positive widths")
+        self.require("width", lambda x: x > 0, "positive")
+        self.require("conv_pieces dense_pieces", lambda n: n >= 1, "at least 1")
+        self.require("dropout input_dropout", lambda x: 0 <= x < 1, "at least 0 and below 1")
+
+
+@dataclass(frozen=True)
+class OptimizerConfig(Section):
+    section: ClassVar[str] = "optimizer"
+
+    name: str = "sgd"
+    learning_rate: float = 0.1
+    momentum: float = 0.9  # Of "momentum", and Adam's first moment.
+    schedule: str = "constant"
+    drops: tuple[float, ...] = (0.5, 0.75)  # Shares of the run at which "step" divides by 10.
+    warmup_steps: int = 0
+    weight_decay: float = 0.0  # Of kernels only.
+    clip_norm: float | None = None
+
+    def check(self) -> None:
+        self.require("learning_rate weight_decay warmup_steps", lambda x: x >= 0, "0 or more")
+        self.require("momentum", lambda x: 0 <= x < 1, "at least 0 and below 1")
+        self.require("drops", lambda shares: all(0 < x < 1 for x in shares), "between 0 and 1")
+        self.require("clip_norm", lambda x: x > 0, "positive")
+
+
+@dataclass(frozen=True)
+class TrainConfig(Section):
+    section: ClassVar[str] = "train"
+
+    steps: int = 1000
+    batch_size: int | None = 128  # None is the whole training set.
+    loss: str = "cross_entropy"
+    precision: Literal["float32", "tensorfloat32", "bfloat16"] = "float32"  # Of matrix products.
+    log_every: int = 1
+    # For these three, None is about ten times in the run, and 0 is at its end only.
+    eval_every: int | None = None
+    weights_every: int | None = None
+    checkpoint_every: int | None = None
+
+    def check(self) -> None:
+        self.require("steps", lambda n: 1 <= n <= MOST_STEPS, f"from 1 to {MOST_STEPS:,}")
+        self.require("batch_size log_every", lambda n: n >= 1, "at least 1")
+        self.require("eval_every weights_every checkpoint_every", lambda n: n >= 0, "0 or more")
+
+    def cadence(self, every: int | None) -> int:
+        return math.ceil(self.steps / 10) if every is None else every
+
+
+@dataclass(frozen=True)
+class ProbeOptions(Section):
+    section: ClassVar[str] = "probe_options"
+
+    step_sizes: tuple[float, ...] = (0.5, 1.0, 2.0, 4.0)  # In multiples of the step's own rate.
+    surface_points: int = 25  # Along each side of the grid.
+    surface_examples: int = 2048  # The first so many of the training set.
+
+    def check(self) -> None:
+        self.require("step_sizes", lambda sizes: sizes and min(sizes) > 0, "positive numbers")
+        self.require("surface_points", lambda n: 3 <= n <= 1001 and n % 2, "odd, from 3 to 1001")
+        self.require("surface_examples", lambda n: n >= 1, "at least 1")
+
+
+@dataclass(frozen=True)
+class RunConfig(Section):
+    seed: int = 0
+    tag: str = ""  # Which of a study's experiments this run belongs to.
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    probes: Mapping[str, int] = field(default_factory=dict)  # Steps between calls; 0 is off.
+    probe_options: ProbeOptions = field(default_factory=ProbeOptions)
+
+    def check(self) -> None:
+        self.require("seed", lambda n: 0 <= n < 2**32, "from 0 to 2^32 - 1")
+        self.require("probes", lambda every: min(every.values(), default=0) >= 0, "0 or more")
+        object.__setattr__(self, "probes", {name: n for name, n in self.probes.items() if n})
+
+    def set(self, changes: Mapping[str, Any] | None = None, /, **short: Any) -> "RunConfig":
+        """A copy with fields changed: `set({"model.norm": "batch"})`, or `set(norm="batch")`."""
+        config = self
+        for path, value in {**(changes or {}), **short}.items():
+            config = _replace(config, full_path(path).split("."), value)
+        return config
+
+    def get(self, path: str) -> Any:
+        found: Any = self
+        for name in full_path(path).split("."):
+            found = found.get(name) if isinstance(found, Mapping) else getattr(found, name)
+        return found
+
+    def flat(self) -> dict[str, Any]:
+        """Every field by its full path."""
+        return {path: self.get(path) for path in PATHS}
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> "RunConfig":
+        """The inverse of `dataclasses.asdict`."""
+        return conform(fields, RunConfig, "config")
+
+
+def _paths(section: Section, prefix: str = "") -> list[str]:
+    paths = []
+    for name, value in vars(section).items():
+        paths += _paths(value, f"{name}.") if isinstance(value, Section) else [prefix + name]
+    return paths
+
+
+PATHS = tuple(_paths(RunConfig()))
+_MAPPINGS = ("probes.", "model.layer_init.")
+
+
+@functools.cache
+def full_path(path: str) -> str:
+    """`path` itself, or the only field that ends in it."""
+    if path in PATHS or any(path.startswith(m) and "." not in path[len(m) :] for m in _MAPPINGS):
+        return path
+    matches = [full for full in PATHS if full.endswith(f".{path}")]
+    if len(matches) > 1:
+        raise InputError(f"The field {path!r} is ambiguous. Write {' or '.join(matches)}.")
+    if not matches:
+        raise unknown("field", path, PATHS)
+    return matches[0]
+
+
+def _replace(owner: Any, path: list[str], value: Any) -> Any:
+    name, *rest = path
+    if isinstance(owner, Mapping):
+        return {**owner, name: value}
+    inner = _replace(getattr(owner, name), rest, value) if rest else value
+    return dataclasses.replace(owner, **{name: inner})
+
+
+def varying(configs: Iterable[RunConfig]) -> list[str]:
+    """The paths at which the configs differ."""
+    flats = [config.flat() for config in configs]
+    return [path for path in PATHS if any(flat[path] != flats[0][path] for flat in flats)]

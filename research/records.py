@@ -1,0 +1,51 @@
+"""Measurements on their way from the trainer to the store."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Track(NamedTuple):
+    """One quantity at several steps, for all the runs that train together."""
+
+    steps: np.ndarray
+    values: np.ndarray  # (step, member, *dims)
+    dims: tuple[str, ...]
+
+
+class Records:
+    """Keeps measurements where they are, so that adding one never waits for the device."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._blocks: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+        self._points: dict[str, list[tuple[int, Any]]] = {}
+        self._dims: dict[str, tuple[str, ...]] = {}
+
+    def add(
+        self, step: int, values: Mapping[str, Any], dims: Mapping[str, tuple[str, ...]]
+    ) -> None:
+        """Takes (member, *dims) arrays that were measured at one step."""
+        for name, value in values.items():
+            self._points.setdefault(name, []).append((step, value))
+            self.nbytes += value.nbytes
+        self._dims.update(dims)
+
+    def extend(self, name: str, steps: np.ndarray, values: np.ndarray) -> None:
+        """Takes a (step, member) array."""
+        if len(steps):
+            self._blocks.setdefault(name, []).append((steps, values))
+            self.nbytes += steps.nbytes + values.nbytes
+
+    def tracks(self) -> dict[str, Track]:
+        tracks = {}
+        for name, blocks in self._blocks.items():
+            steps, values = map(np.concatenate, zip(*blocks, strict=True))
+            tracks[name] = Track(steps, values, ())
+        for name, points in self._points.items():
+            at, arrays = zip(*points, strict=True)
+            values = np.stack([np.asarray(array) for array in arrays])
+            unnamed = tuple(f"axis_{i}" for i in range(values.ndim - 2))
+            tracks[name] = Track(np.array(at), values, self._dims.get(name, unnamed))
+        return tracks

@@ -1,0 +1,173 @@
+"""Stored runs, as analyses and users read them."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, overload
+
+import numpy as np
+import xarray as xr
+
+from research.config import RunConfig, varying
+from research.errors import MissingRuns, unknown
+from research.store.folder import Folder
+from research.store.trajectory import Trajectory
+
+WEIGHTS = "weights/"
+OPTIMIZER = "optimizer/"
+
+
+class DataFacts(NamedTuple):
+    name: str
+    digest: str
+    credit: str
+    examples: int
+    input_shape: list[int]
+    class_frequencies: list[float] | None  # None for regression.
+    chance_loss: float  # Of the best answer that ignores the input.
+    constant_inputs: list[int]  # Flat positions that are 0 in every example, unscaled.
+
+
+class Run:
+    def __init__(self, folder: Folder, member: int) -> None:
+        self.folder, self.member = folder, member
+        self.path: Path = folder.path
+        self.config: RunConfig = folder.configs[member]
+        self.data = DataFacts(**folder.manifest["data"])
+        self.layers: list[str] = folder.manifest["layers"]
+
+    def __repr__(self) -> str:
+        return f"Run({self.path.name!r}, seed={self.config.seed}, {self.status})"
+
+    @property
+    def status(self) -> Literal["finished", "diverged", "unfinished"]:
+        if self._diverged_at is not None:
+            return "diverged"
+        return "finished" if self.folder.manifest["done"] else "unfinished"
+
+    @property
+    def step(self) -> int:
+        """How far the run has come."""
+        return self.folder.manifest["step"] if self._diverged_at is None else self._diverged_at
+
+    @property
+    def provenance(self) -> list[dict[str, Any]]:
+        """Versions, device and commit of each launch that trained a part of this run."""
+        return self.folder.manifest["provenance"]
+
+    @property
+    def series_names(self) -> list[str]:
+        tracks = self.folder.manifest["tracks"]
+        return [key for key in tracks if not key.startswith((WEIGHTS, OPTIMIZER))]
+
+    @property
+    def weight_names(self) -> list[str]:
+        tracks = self.folder.manifest["tracks"]
+        return [key.removeprefix(WEIGHTS) for key in tracks if key.startswith(WEIGHTS)]
+
+    @functools.cached_property
+    def final_loss(self) -> float:
+        """The last training loss; with minibatches, its mean over the last 5% of the run."""
+        if self.status == "diverged":
+            return math.inf
+        return self.final("train/loss")
+
+    @property
+    def converged(self) -> bool:
+        """Whether the loss ended finite, and more than 2% below that of guessing."""
+        return self.final_loss < 0.98 * self.data.chance_loss
+
+    def final(self, name: str) -> float:
+        """A scalar series' last value. Minibatch series are averaged over the last 5% of steps."""
+        steps, values = self._read(name)
+        noisy = name.startswith("train/") and self._batch_size < self.data.examples
+        if not len(steps):
+            return math.nan
+        return float(values[steps >= steps[-1] * (0.95 if noisy else 1)].mean())
+
+    def series(self, name: str) -> xr.DataArray:
+        """A measured quantity over `step`. Step s is measured before update s is applied."""
+        steps, values = self._read(name)
+        dims = self.folder.manifest["tracks"][name]["dims"]
+        known = {"layer": self.layers, "size": list(self.config.probe_options.step_sizes)}
+        coords = {"step": steps, **{dim: known[dim] for dim in dims if dim in known}}
+        attrs = {
+            "mode": "evaluation" if name.startswith(_IN_EVALUATION_MODE) else "training",
+            "batch_size": self._batch_size,
+            "precision": self.config.train.precision,
+        }
+        return xr.DataArray(values, coords, ("step", *dims), name=name, attrs=attrs)
+
+    def weights(self, name: str) -> Trajectory:
+        """A parameter such as "layer_1/kernel" at each saved step, unread until it is indexed."""
+        if name not in self.weight_names:
+            raise MissingRuns(str(unknown("saved parameter", name, self.weight_names)))
+        return Trajectory(self.folder, WEIGHTS + name, self.member)
+
+    @property
+    def _diverged_at(self) -> int | None:
+        return self.folder.manifest["diverged_at"][self.member]
+
+    @property
+    def _batch_size(self) -> int:
+        return self.config.train.batch_size or self.data.examples
+
+    def _read(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        if name not in self.series_names:
+            raise MissingRuns(str(unknown("series", name, self.series_names)))
+        steps, values = self.folder.series(name)
+        kept = steps <= self.step
+        shape = self.folder.manifest["tracks"][name]["shape"]
+        return steps[kept], values[kept, self.member].reshape(-1, *shape)
+
+
+_IN_EVALUATION_MODE = ("test/", "surface/", "trajectory/")
+
+
+class Runs(Sequence[Run]):
+    """Runs to select from by config field, named in full or by its unique last part."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self._runs = list(runs)
+
+    @overload
+    def __getitem__(self, index: int) -> Run: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Runs": ...
+    def __getitem__(self, index: int | slice) -> "Run | Runs":
+        return Runs(self._runs[index]) if isinstance(index, slice) else self._runs[index]
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def __repr__(self) -> str:
+        return f"Runs({len(self)} runs, varying {', '.join(self.varying()) or 'nothing'})"
+
+    def where(self, **wanted: Any) -> "Runs":
+        """The runs with these values, as in `where(norm="batch")`. None is `MissingRuns`."""
+        found = [run for run in self if all(run.config.get(k) == v for k, v in wanted.items())]
+        if not found:
+            fields = " and ".join(f"{path}={value}" for path, value in wanted.items())
+            raise MissingRuns(f"There is no run with {fields}.")
+        return Runs(found)
+
+    def by(self, path: str) -> dict[Any, "Runs"]:
+        """The runs for each value of a field, in order of first appearance."""
+        groups: dict[Any, list[Run]] = {}
+        for run in self:
+            value = run.config.get(path)
+            key = tuple(value.items()) if isinstance(value, dict) else value
+            groups.setdefault(key, []).append(run)
+        return {value: Runs(runs) for value, runs in groups.items()}
+
+    def varying(self) -> list[str]:
+        return varying(run.config for run in self)
+
+    def series(self, name: str) -> xr.DataArray:
+        """One arm's series over (seed, step, ...), with NaN after a run has diverged."""
+        seeds = [run.config.seed for run in self]
+        if not seeds or len(set(seeds)) < len(seeds) or set(self.varying()) - {"seed"}:
+            raise MissingRuns(f"Expected seeds of one arm, but got {self!r}.")
+        stacked = xr.concat([run.series(name) for run in self], "seed", join="outer")
+        return stacked.assign_coords(seed=seeds)

@@ -1,0 +1,78 @@
+"""The work directory: its run folders, its record of the last launch, and its lock."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from research.errors import InputError
+from research.store.folder import MANIFEST, Folder, read_json, write_json
+from research.store.runs import Run, Runs
+
+LAUNCH = "launch.json"
+
+
+def load(workdir: str | os.PathLike[str], *, latest: bool = False) -> Runs:
+    """The runs in a work directory, or in one run folder. No series or weights are read yet.
+
+    Those of the last launch come first, in its order. `latest=True` leaves out all others.
+    """
+    path = Path(workdir).expanduser()
+    found = {folder.path.name: folder for folder in folders(path)}
+    if not found:
+        raise InputError(f"There are no runs in {path}. Give the --workdir of a launch.")
+    places = [tuple(place) for study in last_launch(path) for place in study["runs"]]
+    if not (latest and places):
+        places += [(name, i) for name, folder in found.items() for i in range(len(folder.configs))]
+    return Runs(Run(found[name], i) for name, i in dict.fromkeys(places) if name in found)
+
+
+def folders(workdir: Path) -> Iterator[Folder]:
+    """Every run folder that opens. A damaged one is named in a warning."""
+    for manifest in [*workdir.glob(MANIFEST), *sorted(workdir.glob(f"*/{MANIFEST}"))]:
+        try:
+            folder = Folder(manifest.parent)
+            for name, tracks in folder.manifest["segments"].items():
+                if tracks:
+                    (folder.path / name).stat()
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            message = f"Skipping the damaged run folder {manifest.parent}: {error}"
+            warnings.warn(message, stacklevel=2)
+        else:
+            yield folder
+
+
+def last_launch(workdir: Path) -> list[dict[str, Any]]:
+    """For each study of the last launch: its settings, and the folder and member of each run."""
+    return read_json(workdir / LAUNCH)["studies"] if (workdir / LAUNCH).exists() else []
+
+
+def record_launch(workdir: Path, studies: list[dict[str, Any]]) -> None:
+    write_json(workdir / LAUNCH, {"studies": studies})
+
+
+@contextlib.contextmanager
+def claim(workdir: Path) -> Iterator[None]:
+    """Creates the work directory, and keeps other launches out of it."""
+    lock = filelock.FileLock(workdir / ".lock", blocking=False)
+    try:
+        workdir.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"Another launch is using {workdir}. Wait for it, or choose another --workdir."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {workdir}: {error.strerror}. Choose another --workdir."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
