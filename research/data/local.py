@@ -2,11 +2,11 @@
 
 import gzip
 import hashlib
-import os
 import re
 import tarfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from research.data.sources import SOURCES, Source
@@ -35,8 +35,10 @@ def find_files(source: Source, data_dir: Path) -> dict[str, bytes] | None:
 def _folders(source: Source, folder: Path, depth: int = 2) -> Iterator[Path]:
     """`folder`, and those below it named after the set, such as torchvision's `MNIST/raw`."""
     yield folder
+    if depth == 0:
+        return
     names = {_plain(name) for name in (source.name, *source.aliases, "raw")}
-    if depth and os.access(folder, os.R_OK | os.X_OK) and folder.is_dir():
+    with suppress(OSError):  # it may not exist yet; if it is unreadable, reading it will say so
         for child in sorted(folder.iterdir()):
             if _plain(child.name) in names:
                 yield from _folders(source, child, depth - 1)

@@ -49,6 +49,11 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _members(archive: ZipFile) -> dict[str, str]:
+    # A zip's index has no checksum, and one bad length makes an entry swallow the later ones.
+    if any(
+        b"PK\x01\x02" in entry.filename.encode() + entry.comment for entry in archive.infolist()
+    ):
+        raise BadZipFile("the index is damaged")
     # Case is ignored, or scikit-learn's customary `X_test` would be dropped in silence.
     members = {member.removesuffix(".npy").lower(): member for member in archive.namelist()}
     if missing := [key for key in KEYS[:2] if key not in members]:
