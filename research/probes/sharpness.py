@@ -1,0 +1,163 @@
+"""Sharpness: the largest eigenvalue of the loss's Hessian."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
+
+from research.errors import InputError
+from research.probes.chunks import compiled, full_precision, mean_over_chunks
+from research.probes.common import Loss, bind, norm
+from research.probes.lanczos import Product, Vector, extreme_eigenpairs, random_signs, unit
+from research.probes.layers import Layers, layer_groups
+
+
+class Sharpness(NamedTuple):
+    value: Scalar  # The largest eigenvalue, with its sign.
+    residual: Scalar  # |H v - value v|. An eigenvalue lies within this distance of `value`.
+    converged: Bool[Array, ""]  # Whether every eigenvalue asked for met the tolerance.
+    iterations: Int[Array, ""]  # Hessian-vector products taken.
+    vector: PyTree  # The unit eigenvector, shaped like the parameters.
+    top_values: Float[Array, " top_k"]  # In falling order.
+    top_vectors: PyTree  # Stacked on a new first axis.
+    lowest: Scalar | None  # The most negative eigenvalue, on request.
+    layer_shares: Float[Array, " layer"] | None  # Of |vector|^2, in call order, on request.
+
+
+def sharpness(
+    loss: Loss,
+    params: PyTree,
+    *,
+    batch: Any = None,
+    chunk_size: int | None = None,
+    start: PyTree | None = None,
+    key: PRNGKeyArray | None = None,
+    tolerance: float = 1e-3,
+    max_iterations: int = 200,
+    top_k: int = 1,
+    lowest: bool = False,
+    by_layer: bool = False,
+    layers: Layers | None = None,
+) -> Sharpness:
+    """The largest eigenvalue of the Hessian H, by Lanczos on Hessian-vector products.
+
+        sharpness = max over unit v of  v . H v
+
+    On a quadratic, gradient descent is stable only while this is below 2 / rate. See Cohen et
+    al., "Gradient Descent on Neural Networks Typically Occurs at the Edge of Stability", 2021.
+
+    >>> saddle = lambda w: (w[0] ** 2 - 5 * w[1] ** 2) / 2
+    >>> round(float(sharpness(saddle, jnp.ones(2)).value), 3)
+    1.0
+
+    Args:
+      chunk_size: Examples to take at a time. The loss must be a mean over examples.
+      start: An earlier result's `vector`, to save iterations. All-zero or non-finite is ignored.
+      key: Draws the random start. By default it is the same at every call.
+      tolerance: Stop once each residual is at most this share of its eigenvalue.
+      top_k: How many of the largest eigenvalues to find, counting repeats.
+      lowest: Also find the most negative eigenvalue.
+      by_layer: Also give each layer's share of the eigenvector. Stating `layers` implies it.
+    """
+    count = sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
+    if not 1 <= top_k <= count:
+        raise InputError(f"top_k must be from 1 to the {count} parameters, not {top_k}.")
+    if start is not None and jax.tree.map(jnp.shape, start) != jax.tree.map(jnp.shape, params):
+        raise InputError("start must be shaped like params, as an earlier result's vector is.")
+    key = jax.random.key(0) if key is None else key
+    with full_precision():
+        multiply = hessian_product(loss, params, batch, chunk_size)
+        guess, checks = jnp.zeros_like(flatten(params)), 0
+        if start is not None:
+            guess, checks = _direction(start, guess), 1
+            guess = _warm_start(guess, multiply(guess), key, tolerance)
+        pairs = extreme_eigenpairs(
+            multiply,
+            guess,
+            key,
+            top_k=top_k,
+            lowest=lowest,
+            tolerance=tolerance,
+            max_iterations=max_iterations - checks,
+        )
+    vector, shares = unflatten(pairs.vectors[0], params), None
+    if by_layer or layers is not None:
+        squares = jnp.stack([jnp.square(leaf).sum() for leaf in jax.tree.leaves(vector)])
+        groups = layer_groups(bind(loss, batch), params, layers)
+        shares = jnp.stack([squares[jnp.array(leaves)].sum() for leaves in groups.values()])
+    return Sharpness(
+        value=pairs.values[0],
+        residual=pairs.residuals[0],
+        converged=pairs.converged,
+        iterations=pairs.iterations + checks,
+        vector=vector,
+        top_values=pairs.values[:top_k],
+        top_vectors=unflatten(pairs.vectors[:top_k], params),
+        lowest=pairs.values[-1] if lowest else None,
+        layer_shares=shares,
+    )
+
+
+@jax.jit
+def _direction(tree: PyTree, like: Vector) -> Vector:
+    return unit(flatten(tree).astype(like.dtype))
+
+
+@jax.jit
+def _warm_start(guess: Vector, product: Vector, key: PRNGKeyArray, tolerance: float) -> Vector:
+    """Where to start from, given a unit `guess` and its product; zero for a cold start.
+
+    Lanczos never leaves an invariant subspace. So a guess that is already an eigenvector says
+    nothing about larger eigenvalues, and is dropped. Any other gets a little of every direction.
+    """
+    residual = norm(product - (guess @ product) * guess)
+    moved = residual > jnp.clip(10 * tolerance, 1e-4, 1e-2) * norm(product)
+    noise = unit(random_signs(jax.random.fold_in(key, 1), guess))
+    return jnp.where(moved, guess + 0.1 * noise, 0)
+
+
+def hessian_product(loss: Loss, params: PyTree, batch: Any, chunk_size: int | None) -> Product:
+    """v -> H v, on vectors laid out by `flatten`."""
+    if chunk_size is None:
+        # The forward and backward passes are the same for every v, so they are done once.
+        linear = compiled(_linearize_gradient, loss, batch)(params, batch)
+        apply = compiled(_apply, loss, batch)
+        return lambda vector: apply(linear, params, vector)
+    product = compiled(_product, loss, batch)
+    return lambda vector: mean_over_chunks(
+        lambda chunk: product(params, chunk, vector), batch, chunk_size
+    )
+
+
+def _linearize_gradient(loss: Loss, params: PyTree, batch: Any) -> Any:
+    # H is symmetric, so the pullback of the gradient multiplies by it.
+    return jax.vjp(lambda params: jax.grad(loss)(params, batch), params)[1]
+
+
+def _apply(_: Loss, linear: Any, params: PyTree, vector: Vector) -> Vector:
+    return flatten(linear(unflatten(vector, params)))
+
+
+def _product(loss: Loss, params: PyTree, batch: Any, vector: Vector) -> Vector:
+    return _apply(loss, _linearize_gradient(loss, params, batch), params, vector)
+
+
+@jax.jit
+def flatten(tree: PyTree) -> Vector:
+    """All leaves in one vector, in at least float32."""
+    leaves = jax.tree.leaves(tree)
+    dtype = jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in leaves) else jnp.float32
+    return jnp.concatenate([leaf.ravel().astype(dtype) for leaf in leaves])
+
+
+@jax.jit
+def unflatten(vectors: Float[Array, "*stack n"], like: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(like)
+    ends = list(itertools.accumulate(leaf.size for leaf in leaves))
+    parts = jnp.split(vectors, ends[:-1], axis=-1)
+    return structure.unflatten(
+        part.reshape(vectors.shape[:-1] + leaf.shape).astype(leaf.dtype)
+        for part, leaf in zip(parts, leaves, strict=True)
+    )
