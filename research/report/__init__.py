@@ -1,0 +1,70 @@
+"""Stored runs to figures, verdicts and one HTML page. Analysis files import their kit from here."""
+
+from research.report.arms import NOT_CONVERGED, arms, summary_table, with_outcome
+from research.report.evidence import (
+    Evidence,
+    above,
+    all_of,
+    any_of,
+    at_least,
+    at_most,
+    below,
+    between,
+    exactly,
+    fact,
+    inconclusive,
+    per_seed,
+)
+from research.report.parts import (
+    band,
+    bands,
+    bundle,
+    envelope,
+    guide,
+    heat_map,
+    line,
+    over_layers,
+    ridge,
+)
+from research.report.points import record
+from research.report.study import Study
+from research.report.style import colours, legend, note, panels, paper_style, shades
+from research.store.runs import Run, Runs
+
+__all__ = [
+    "NOT_CONVERGED",
+    "Evidence",
+    "Run",
+    "Runs",
+    "Study",
+    "above",
+    "all_of",
+    "any_of",
+    "arms",
+    "at_least",
+    "at_most",
+    "band",
+    "bands",
+    "below",
+    "between",
+    "bundle",
+    "colours",
+    "envelope",
+    "exactly",
+    "fact",
+    "guide",
+    "heat_map",
+    "inconclusive",
+    "legend",
+    "line",
+    "note",
+    "over_layers",
+    "panels",
+    "paper_style",
+    "per_seed",
+    "record",
+    "ridge",
+    "shades",
+    "summary_table",
+    "with_outcome",
+]

@@ -1,0 +1,111 @@
+"""Arms: the runs that differ only in their seed."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from research.config import PATHS
+from research.report.evidence import number
+from research.store.runs import Run, Runs
+
+NOT_CONVERGED = "did not converge"
+
+
+def text(value: Any) -> str:
+    """A config value, short enough for a label."""
+    if isinstance(value, Mapping):
+        return " ".join(f"{key}:{text(inner)}" for key, inner in value.items()) or "none"
+    if isinstance(value, tuple):
+        if len(value) > 3 and len(set(value)) == 1:
+            return f"{len(value)} x {text(value[0])}"
+        return "-".join(map(text, value)) or "none"
+    return str(value) or "none"
+
+
+def split(runs: Runs, paths: Iterable[str]) -> list[tuple[dict[str, Any], Runs]]:
+    """Each combination of the fields' values that occurs, with its runs."""
+    groups: list[tuple[dict[str, Any], Runs]] = [({}, runs)]
+    for path in paths:
+        groups = [
+            ({**values, path: inner[0].config.get(path)}, inner)
+            for values, group in groups
+            for inner in group.by(path).values()
+        ]
+    return groups
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    """Names such as "relu" speak for themselves. Numbers, and "none", get their field."""
+    words = []
+    for path, value in values.items():
+        field, word = path.rpartition(".")[2], text(value)
+        words.append(word if isinstance(value, str) and word != "none" else f"{field}={word}")
+    return ", ".join(words)
+
+
+def arms(runs: Runs) -> dict[str, Runs]:
+    """Every arm, by a label that tells it from the others."""
+    labelled: dict[str, Runs] = {}
+    for values, arm in _arms(runs, {}):
+        label = describe(values) or "all runs"
+        labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = arm
+    return labelled
+
+
+def _arms(runs: Runs, known: dict[str, Any]) -> list[tuple[dict[str, Any], Runs]]:
+    # One field at a time, so that a field which only follows from another stays out of the label.
+    paths = sorted(set(runs.varying()) - {"seed"}, key=PATHS.index)
+    if not paths:
+        return [(known, runs)] if runs else []
+    groups = split(runs, paths[:1])
+    return [arm for values, group in groups for arm in _arms(group, known | values)]
+
+
+def failures(runs: Runs) -> int:
+    """How many did not converge. An unfinished run still may."""
+    return sum(run.status != "unfinished" and not run.converged for run in runs)
+
+
+def with_outcome(label: str, runs: Runs) -> str:
+    """The label, and how many of the runs did not converge, if any."""
+    failed = failures(runs)
+    share = "" if failed == len(runs) else f"{failed} of {len(runs)} "
+    return f"{label} ({share}{NOT_CONVERGED})" if failed else label
+
+
+def summary_table(runs: Runs) -> pd.DataFrame:
+    """One row an arm, as text. Values are mean ± standard deviation over seeds.
+
+    Runs that diverged or are unfinished have no final value, and are only counted.
+    """
+    rows = [
+        {
+            "arm": label,
+            "seeds": len(arm),
+            "final loss": _final(arm, "train/loss"),
+            "train accuracy": _final(arm, "train/accuracy"),
+            "test accuracy": _final(arm, "test/accuracy"),
+            NOT_CONVERGED: failures(arm),
+            "unfinished": sum(run.status == "unfinished" for run in arm),
+        }
+        for label, arm in arms(runs).items()
+    ]
+    table = pd.DataFrame(rows)
+    unused = {"train accuracy": "", "test accuracy": "", "unfinished": 0}
+    return table.drop(columns=[c for c, v in unused.items() if rows and (table[c] == v).all()])
+
+
+def _final(arm: Runs, name: str) -> str:
+    def has_ended(run: Run) -> bool:
+        return run.status == "finished" and name in run.series_names
+
+    values = np.array([run.final(name) for run in arm if has_ended(run)])
+    if not len(values):
+        return "diverged" if name == "train/loss" and failures(arm) else ""
+    mean, spread = values.mean(), values.std(ddof=1) if len(values) > 1 else math.nan
+    if name.endswith("accuracy"):
+        return f"{mean:.1%}" + ("" if math.isnan(spread) else f" ± {100 * spread:.1f}")
+    return number(mean) + ("" if math.isnan(spread) else f" ± {number(float(f'{spread:.2g}'))}")

@@ -1,0 +1,201 @@
+"""What figures are made of. Each part also says what goes into the figure's CSV."""
+
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgb
+from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
+
+from research.report.arms import NOT_CONVERGED, text, with_outcome
+from research.report.points import record, thin
+from research.report.style import PALETTE, colours, note, shades
+from research.store.runs import Run, Runs
+
+Measure = str | Callable[[Run], xr.DataArray]  # A series' name, or a run's curve over one axis.
+
+
+def line(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
+    """`ax.plot`, with a long curve thinned and a lone point made visible."""
+    x, y = np.asarray(x), _finite(y)
+    kept = thin(y)
+    lone = {"marker": "o"} if np.isfinite(y).sum() == 1 else {}
+    return ax.plot(x[kept], y[kept], **(lone | style))[0]
+
+
+def band(ax: Axes, x: ArrayLike, values: ArrayLike, **style: Any) -> Line2D:
+    """The median of (seed, x) values, in a band over all seeds, or the middle 80% of over ten."""
+    ordered = np.sort(np.atleast_2d(_finite(values)), axis=0)  # NaN sorts last.
+    last = np.maximum(np.isfinite(ordered).sum(0) - 1, 0)
+    ranks = np.stack([last // 10, last // 2, (last + 1) // 2, last - last // 10])
+    low, lower, upper, high = np.take_along_axis(ordered, ranks, axis=0)
+    median = lower / 2 + upper / 2
+    if len(ordered) == 1:
+        return line(ax, x, median, **style)
+    return envelope(ax, x, low, high, median, **style)
+
+
+def envelope(
+    ax: Axes, x: ArrayLike, low: ArrayLike, high: ArrayLike, middle: ArrayLike, **style: Any
+) -> Line2D:
+    """A line at `middle`, in a shaded range."""
+    low, high, middle = _finite(low), _finite(high), _finite(middle)
+    kept = thin(low, high, middle)
+    x, low, high, middle = np.asarray(x)[kept], low[kept], high[kept], middle[kept]
+    drawn = ax.plot(x, middle, **({"marker": "o"} if len(x) == 1 else {}) | style)[0]
+    ax.fill_between(x, low, high, color=drawn.get_color(), alpha=0.18, linewidth=0)
+    record(drawn, x=x, y=middle, low=low, high=high)
+    return drawn
+
+
+def bands(
+    ax: Axes,
+    arms: Mapping[Any, Runs],
+    measure: Measure,
+    *,
+    colour: Mapping[Any, str] | None = None,
+    **style: Any,
+) -> None:
+    """A seed band for each arm, as in `bands(ax, runs.by("norm"), "train/loss")`.
+
+    Labels say how many runs did not converge. Those that diverged stay out of the band: they are
+    dotted, and may leave the panel.
+    """
+    curve = (lambda run: run.series(measure)) if isinstance(measure, str) else measure
+    colour = colour or colours(arms)
+    for arm, runs in arms.items():
+        look = {"color": colour[arm], "label": with_outcome(text(arm), runs), **style}
+        if sound := [curve(run) for run in runs if run.status != "diverged"]:
+            table = pd.concat([seed.to_pandas() for seed in sound], axis=1, sort=False)
+            band(ax, table.index, table.to_numpy().T, **look)
+        else:
+            ax.plot([], [], **look | {"linestyle": ":"})
+        for run in runs:
+            if run.status == "diverged":
+                _runaway(ax, curve(run), colour[arm], f"{text(arm)}, seed {run.config.seed}")
+
+
+def _runaway(ax: Axes, curve: xr.DataArray, colour: str, name: str) -> None:
+    x, y = curve[curve.dims[0]].to_numpy(), _finite(curve)
+    if curve.dims[0] != "step" or np.isnan(y).all():
+        return
+    kept = thin(y)
+    drawn = Line2D(x[kept], y[kept], color=colour, linestyle=":", linewidth=1)
+    ax.add_artist(drawn)  # Unlike a plotted line, this leaves the limits alone.
+    start = y[~np.isnan(y)][0]
+    ax.update_datalim([(x[0], start), (x[-1], start)])
+    ax.autoscale()
+    record(drawn, series=f"{name} ({NOT_CONVERGED})", x=x[kept], y=y[kept])
+
+
+def bundle(ax: Axes, x: ArrayLike, values: ArrayLike, *, color: str = PALETTE[0]) -> None:
+    """The columns of (x, curve) values. Equal ones are drawn once, and the panel says so."""
+    x, columns = np.asarray(x), np.asarray(values).T
+    alike: dict[bytes, list[int]] = {}
+    for i, column in enumerate(columns):
+        alike.setdefault((column + 0.0).tobytes(), []).append(i)  # Adding 0 turns -0 into 0.
+    curves = [_finite(columns[first]) for first, *_ in alike.values()]
+    paths = [np.column_stack([x, curve])[thin(curve)] for curve in curves]
+    crowded = len(paths) > 20
+    drawn = LineCollection(paths, colors=color, linewidths=0.5 if crowded else 1.2)
+    ax.add_collection(drawn)
+    ax.autoscale()
+    lengths, counts = [len(path) for path in paths], [len(same) for same in alike.values()]
+    xs, ys = np.concatenate(paths).T
+    names = np.repeat([f"curve {same[0]}" for same in alike.values()], lengths)
+    record(drawn, series=names, x=xs, y=ys, count=np.repeat(counts, lengths))
+
+    if len(paths) == len(columns):
+        remark = f"{len(columns)} distinct curves" if len(columns) > 1 else "1 curve"
+    elif len(paths) == 1:
+        remark = f"all {len(columns)} curves coincide"
+    else:
+        remark = f"{len(paths)} distinct of {len(columns)}; up to {max(counts)} coincide"
+    ax.margins(y=0.22)  # Room for the note.
+    note(ax, remark)
+
+
+def ridge(
+    ax: Axes,
+    counts: xr.DataArray,
+    low: ArrayLike,
+    high: ArrayLike,
+    *,
+    color: str | None = None,
+    rows: int = 16,
+) -> None:
+    """(step, bin) histograms, whose bins run from `low` to `high`, with the first at the back."""
+    low, high = _finite(low), _finite(high)
+    usable = np.flatnonzero(~np.isnan(low + high))
+    if not len(usable):
+        return note(ax, "no finite values")
+    picked = usable[np.unique(np.linspace(0, len(usable) - 1, rows).round().astype(int))]
+    steps = counts["step"].to_numpy()[picked]
+    rise = 2.5 * (np.ptp(steps) / (len(steps) - 1) if len(steps) > 1 else 1)
+    for i, step, shade in zip(picked, steps, shades(len(steps)), strict=True):
+        heights = counts.to_numpy()[i].astype(float)
+        edges = np.linspace(low[i], high[i], len(heights) + 1)
+        centres = (edges[1:] + edges[:-1]) / 2
+        outline = step - rise * np.pad(heights / max(heights.max(), 1), 1)
+        look = {"facecolor": color or shade, "edgecolor": "white", "linewidth": 0.5}
+        if low[i] == high[i]:  # A spike has no area to fill.
+            look |= {"edgecolor": color or shade, "linewidth": 1.2}
+        (drawn,) = ax.fill(np.r_[low[i], centres, high[i]], outline, alpha=0.9, **look)
+        record(drawn, series=f"step {step}", x=centres, y=step, value=heights)
+    ax.set_ylim(steps[-1] + 0.1 * rise, steps[0] - 1.1 * rise)
+    ax.set_yticks(np.unique(steps[np.linspace(0, len(steps) - 1, 4).round().astype(int)]))
+    ax.grid(False)
+
+
+def heat_map(
+    ax: Axes,
+    table: pd.DataFrame,
+    *,
+    label: str,
+    fmt: str = "{:.3g}",
+    missing: str = NOT_CONVERGED,
+    **scale: Any,
+) -> None:
+    """A table with each value written in its cell; NaN reads `missing`. `scale` takes vmin etc."""
+    values = _finite(table)
+    mesh = ax.pcolormesh(values, edgecolors="white", linewidth=1, **scale)
+    ax.set_facecolor("#eeeeee")
+    for (row, column), value in np.ndenumerate(values):
+        absent = np.isnan(value)
+        words = textwrap.fill(missing, 9) if absent else fmt.format(value)
+        dark = not absent and np.dot(to_rgb(mesh.cmap(mesh.norm(value))), (0.3, 0.6, 0.1)) < 0.5
+        look = {"color": "white" if dark else "black", "size": 6.5 if absent else 7.5}
+        ax.text(column + 0.5, row + 0.5, words, look, ha="center", va="center", in_layout=False)
+    rows, columns = [text(name) for name in table.index], [text(name) for name in table.columns]
+    slanted = len(columns) * max(map(len, columns)) > 56
+    slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if slanted else {}
+    ax.set_xticks(np.arange(len(columns)) + 0.5, columns, **slant)
+    ax.set_yticks(np.arange(len(rows)) + 0.5, rows)
+    ax.set_ylim(len(rows), 0)
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    ax.grid(False)
+    ax.figure.colorbar(mesh, ax=ax, label=label).outline.set_visible(False)
+    x, y = np.tile(columns, len(rows)), np.repeat(rows, len(columns))
+    record(mesh, series=label, x=x, y=y, value=values.ravel())
+
+
+def guide(ax: Axes, y: float, label: str | None = None) -> None:
+    """A dashed level to compare with, such as the loss of guessing."""
+    ax.axhline(y, color="#666666", linestyle=(0, (4, 3)), linewidth=0.8, label=label, zorder=1.9)
+
+
+def over_layers(values: xr.DataArray) -> xr.DataArray:
+    """Numbers the layers from 1 at the input, to serve as an axis."""
+    return values.assign_coords(layer=np.arange(1, values.sizes["layer"] + 1))
+
+
+def _finite(values: ArrayLike) -> np.ndarray:
+    floats = np.asarray(values, float)
+    return np.where(np.isfinite(floats), floats, np.nan)

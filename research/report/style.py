@@ -1,0 +1,157 @@
+"""The one look of every figure: fonts, colours, panels and legends."""
+
+import contextlib
+import functools
+import math
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib import font_manager, ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+
+PAGE_WIDTH = 7.0  # Inches.
+# Okabe and Ito's colour-blind safe set, with Tol's wine in place of a yellow too pale for lines.
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#333333")
+_FAMILIES = (
+    ("relu", "sigmoid", "tanh", "leaky_relu", "elu", "maxout", "very_leaky_relu", "gelu"),
+    ("batch", "none", "noisy_batch", "l1", "l2", "linf", "layer", "noise"),
+    ("glorot", "zeros", "he", "orthogonal", "uniform", "scaled_orthogonal", "lsuv", "normal"),
+)
+_OWN_COLOUR = {name: PALETTE[i] for family in _FAMILIES for i, name in enumerate(family)}
+_FALLBACK_FONTS = ("NanumGothic", "Malgun Gothic", "AppleGothic", "Noto Sans CJK JP")
+_SUPERSCRIPT = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def paper_style() -> contextlib.AbstractContextManager[None]:
+    """The report draws inside this. Use it to get the same look in a notebook."""
+    return mpl.rc_context(_settings())
+
+
+@functools.cache
+def _settings() -> Any:
+    sheet = Path(__file__).with_name("paper.mplstyle")
+    installed = set(font_manager.get_font_names())
+    return {
+        **mpl.rc_params_from_file(sheet, use_default_template=False),
+        "font.family": ["DejaVu Sans", *(font for font in _FALLBACK_FONTS if font in installed)],
+        "axes.prop_cycle": mpl.rcsetup.cycler(color=PALETTE),
+    }
+
+
+def colours(arms: Iterable[Any]) -> dict[Any, str]:
+    """A colour for each arm. Activations, norms and initializers keep theirs in every figure."""
+    names = list(arms)
+    if len(names) > len(PALETTE):
+        return dict(zip(names, shades(len(names)), strict=True))
+    owners = {_OWN_COLOUR[name]: name for name in reversed(names) if name in _OWN_COLOUR}
+    own = {name: colour for colour, name in owners.items()}
+    spare = (colour for colour in PALETTE if colour not in owners)
+    return {name: own.get(name) or next(spare) for name in names}
+
+
+def shades(count: int) -> list[str]:
+    """Dark to light, for things in order, such as layers."""
+    return [to_hex(shade) for shade in mpl.colormaps["viridis"](np.linspace(0, 0.88, count))]
+
+
+def panels(
+    titles: Sequence[str] | int = 1,
+    *,
+    columns: int = 3,
+    x: str = "",
+    y: str = "",
+    height: float = 2.2,
+    sharex: Any = False,
+    sharey: Any = False,
+    **subplot: Any,
+) -> tuple[Figure, list[Axes]]:
+    """A page-wide figure, and its axes row by row. `height` is that of a row, in inches.
+
+    `x` and `y` label the outer axes. Other keywords, such as `yscale="log"`, go to every panel.
+    """
+    titles = [""] * titles if isinstance(titles, int) else titles
+    columns = min(columns, len(titles))
+    rows = math.ceil(len(titles) / columns)
+    size = (PAGE_WIDTH, rows * height + 0.3) if len(titles) > 1 else (5.2, max(height, 3.0))
+    figure = Figure(size, layout="constrained")
+    FigureCanvasAgg(figure)
+    grid = figure.subplots(
+        rows, columns, squeeze=False, sharex=sharex, sharey=sharey, subplot_kw=subplot
+    )
+    axes = list(grid.flat)
+    for spare in axes[len(titles) :]:
+        spare.remove()
+    for i, (ax, title) in enumerate(zip(axes, titles, strict=False)):
+        ax.set_title(textwrap.fill(title, 84 // columns))
+        if i % columns == 0:
+            ax.set_ylabel(y)
+        if i + columns >= len(titles):
+            ax.set_xlabel(x)
+            ax.tick_params(labelbottom=True)
+    return figure, axes[: len(titles)]
+
+
+def legend(figure: Figure, title: str | None = None) -> None:
+    """One legend below all panels, with each label once. The figure grows to make room."""
+    entries: dict[str, Any] = {}
+    for ax in figure.axes:
+        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
+            entries.setdefault(textwrap.fill(label, 76), handle)
+    if not entries:
+        return
+    longest = max(len(line) for label in entries for line in label.split("\n"))
+    fit = max(1, int(figure.get_figwidth() / (0.45 + 0.06 * longest)))
+    rows = math.ceil(len(entries) / fit)
+    lines = rows * max(label.count("\n") + 1 for label in entries) + bool(title)
+    figure.set_figheight(figure.get_figheight() + 0.16 * lines)
+    columns = math.ceil(len(entries) / rows)
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, title=title)
+
+
+def note(ax: Axes, text: str, *, y: float = 0.97) -> None:
+    """A remark inside a panel, on the left, at height `y` from 0 to 1."""
+    backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1.5}
+    remark = ax.text(0.04, y, text, transform=ax.transAxes, va="top", size=7.5, bbox=backing)
+    remark.set_in_layout(False)
+
+
+def finish(figure: Figure) -> None:
+    """Tidies the ticks and fixes the layout, so that each format is drawn in one pass."""
+    for ax in figure.axes:
+        for axis in (ax.xaxis, ax.yaxis):
+            _tidy_ticks(axis)
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+
+
+def _tidy_ticks(axis: Axis) -> None:
+    if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
+        # Matplotlib's own labels are mathtext, which is off; and ticks are most of drawing time.
+        axis.set_major_formatter(ticker.FuncFormatter(_power_of_ten))
+        axis.set_minor_locator(ticker.NullLocator())
+        low, high = sorted(axis.get_view_interval())
+        if type(axis.get_major_locator()) is ticker.LogLocator and high < 100 * low:
+            narrow = high < 8 * low
+            axis.set_major_locator(
+                ticker.MaxNLocator(4) if narrow else ticker.LogLocator(subs=(1, 3))
+            )
+    elif type(locator := axis.get_major_locator()) is ticker.AutoLocator:
+        counts_steps = axis.get_label_text() == "step"
+        locator.set_params(nbins=4 if axis is axis.axes.xaxis else 5, integer=counts_steps)
+
+
+def _power_of_ten(value: float, _position: int | None) -> str:
+    if value == 0 or 1e-2 <= abs(value) < 1e4:
+        return ticker.Formatter.fix_minus(f"{value:g}")
+    mantissa, exponent = f"{value:.2e}".split("e")
+    factor = {"1.00": "", "-1.00": "-"}.get(mantissa, f"{float(mantissa):g}·")
+    return ticker.Formatter.fix_minus(f"{factor}10{str(int(exponent)).translate(_SUPERSCRIPT)}")
