@@ -1,6 +1,5 @@
 """Stored runs to figures, verdicts and one HTML page. Analysis files import their kit from here."""
 
-from research.report.arms import NOT_CONVERGED, arms, summary_table, with_outcome
 from research.report.evidence import (
     Evidence,
     above,
@@ -13,8 +12,10 @@ from research.report.evidence import (
     exactly,
     fact,
     inconclusive,
+    one_arm,
     per_seed,
 )
+from research.report.grouping import NOT_CONVERGED, arms, summary_table, with_outcome
 from research.report.parts import (
     band,
     bands,
@@ -28,7 +29,7 @@ from research.report.parts import (
 )
 from research.report.points import record
 from research.report.study import Study
-from research.report.style import colours, legend, note, panels, paper_style, shades
+from research.report.style import colours, legend, log_scale, note, panels, paper_style, shades
 from research.store.runs import Run, Runs
 
 __all__ = [
@@ -57,7 +58,9 @@ __all__ = [
     "inconclusive",
     "legend",
     "line",
+    "log_scale",
     "note",
+    "one_arm",
     "over_layers",
     "panels",
     "paper_style",

@@ -25,12 +25,16 @@ class Evidence(NamedTuple):
     seeds: int | None = None  # The fewest behind any check; None if none is taken over seeds.
 
 
+def one_arm(runs: Runs) -> Runs:
+    """The runs, if they differ only in their seed. Anything else must not be pooled."""
+    if len(runs.by("seed")) < len(runs) or set(runs.varying()) - {"seed"}:
+        raise MissingRuns(f"Expected seeds of one arm, but got {runs!r}.")
+    return runs
+
+
 def per_seed(statistic: Callable[..., Any], *arms: Runs) -> np.ndarray:
     """`statistic(run of the first arm, run of the second, ...)` for each seed that all have."""
-    for arm in arms:
-        if len(arm.by("seed")) < len(arm) or set(arm.varying()) - {"seed"}:
-            raise MissingRuns(f"Expected seeds of one arm, but got {arm!r}.")
-    by_seed = [{run.config.seed: run for run in arm} for arm in arms]
+    by_seed = [{run.config.seed: run for run in one_arm(arm)} for arm in arms]
     shared = [seed for seed in by_seed[0] if all(seed in runs for runs in by_seed)]
     if not shared:
         raise MissingRuns("The arms to compare have no seed in common.")

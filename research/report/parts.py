@@ -13,7 +13,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
-from research.report.arms import NOT_CONVERGED, text, with_outcome
+from research.report.evidence import one_arm
+from research.report.grouping import NOT_CONVERGED, text, with_outcome
 from research.report.points import record, thin
 from research.report.style import PALETTE, colours, note, shades
 from research.store.runs import Run, Runs
@@ -71,7 +72,7 @@ def bands(
     colour = colour or colours(arms)
     for arm, runs in arms.items():
         look = {"color": colour[arm], "label": with_outcome(text(arm), runs), **style}
-        if sound := [curve(run) for run in runs if run.status != "diverged"]:
+        if sound := [curve(run) for run in one_arm(runs) if run.status != "diverged"]:
             table = pd.concat([seed.to_pandas() for seed in sound], axis=1, sort=False)
             band(ax, table.index, table.to_numpy().T, **look)
         else:

@@ -123,6 +123,13 @@ def note(ax: Axes, text: str, *, y: float = 0.97) -> None:
     remark.set_in_layout(False)
 
 
+def log_scale(*axes: Axes) -> None:
+    """A logarithmic y axis for panels already drawn, unless they show nothing above 0."""
+    for ax in axes:
+        if ax.dataLim.y1 > 0:
+            ax.set_yscale("log")
+
+
 def finish(figure: Figure) -> None:
     """Tidies the ticks and fixes the layout, so that each format is drawn in one pass."""
     for ax in figure.axes:

@@ -46,10 +46,11 @@ def describe(values: Mapping[str, Any]) -> str:
     return ", ".join(words)
 
 
-def arms(runs: Runs) -> dict[str, Runs]:
-    """Every arm, by a label that tells it from the others."""
+def arms(runs: Runs, *, named_by: str | None = None) -> dict[str, Runs]:
+    """Every arm, by a label that tells it from the others, and starts with the field `named_by`."""
     labelled: dict[str, Runs] = {}
-    for values, arm in _arms(runs, {}):
+    groups = split(runs, [named_by] if named_by else [])
+    for values, arm in (found for known, group in groups for found in _arms(group, known)):
         label = describe(values) or "all runs"
         labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = arm
     return labelled

@@ -1,0 +1,263 @@
+"""Sigmoid against ReLU in a deep net, on the four points of XOR."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from research.errors import MissingRuns
+from research.models.activations import ACTIVATIONS
+from research.report import (
+    Evidence,
+    Run,
+    Runs,
+    Study,
+    all_of,
+    arms,
+    at_least,
+    bands,
+    below,
+    between,
+    colours,
+    fact,
+    guide,
+    heat_map,
+    inconclusive,
+    legend,
+    line,
+    log_scale,
+    one_arm,
+    over_layers,
+    panels,
+    per_seed,
+    shades,
+)
+
+study = Study(
+    title="XOR and depth",
+    question="Why does a deep sigmoid net fail on XOR, when the same net with ReLU does not?",
+    axes=("tag", "model.activation", "model.hidden", "model.init"),
+    source="Sung Kim's deep learning course, lecture 10-1",
+    notes="A run solves XOR if it ends with all four points right and a loss more than 2% below "
+    "ln 2. Training is full-batch, so a seed decides only the initial weights.",
+)
+
+DEEP = 10  # Hidden layers.
+
+
+def depth(run: Run) -> int:
+    return len(run.config.model.hidden)
+
+
+def deep(runs: Runs, activation: str) -> Runs:
+    arm = runs.where(tag="deep", activation=activation)
+    if min(map(depth, arm)) < DEEP:
+        raise MissingRuns(f"This needs nets of at least {DEEP} hidden layers.")
+    return one_arm(arm)
+
+
+def accuracy(run: Run) -> float:
+    """At the end. A net that did not converge is right only by luck, and counts as guessing."""
+    return run.final("train/accuracy") if run.converged else 0.5
+
+
+def steps_to_solve(run: Run) -> float:
+    """The first logged step from which all four points stay right."""
+    if accuracy(run) < 1:
+        return math.inf
+    right = run.series("train/accuracy")
+    wrong = np.flatnonzero(right.values < 1)
+    return float(right.step.values[wrong[-1] + 1 if len(wrong) else 0])
+
+
+def gradient_norms(run: Run) -> xr.DataArray:
+    return over_layers(run.series("layer_stats/gradient_norm"))
+
+
+def share_solved(runs: Runs, path: str, name: Callable[[Any], Any], x: str) -> Figure:
+    shares = {
+        activation: {
+            name(value): np.mean(per_seed(accuracy, arm) == 1)
+            for value, arm in group.by(path).items()
+        }
+        for activation, group in runs.by("activation").items()
+    }
+    figure, (ax,) = panels(x=x, y="activation")
+    label = f"share of {len(runs.by('seed'))} seeds that solve XOR"
+    heat_map(ax, pd.DataFrame(shares).T, label=label, fmt="{:.0%}", missing="", vmin=0, vmax=1)
+    return figure
+
+
+@study.figure("Cost and accuracy of the deep net")
+def learning(runs: Runs) -> Figure:
+    """The same net and the same initial weights, with only the activation changed. Maxout has two
+    affine pieces a unit, and so twice the weights."""
+    nets = arms(runs.where(tag="deep"), named_by="activation")
+    figure, (cost, right) = panels(2, x="step", y="cost", height=2.6)
+    bands(cost, nets, "train/loss")
+    bands(right, nets, "train/accuracy")
+    guide(cost, math.log(2), "ln 2, the cost of guessing")
+    right.set_ylabel("accuracy")
+    for ax in (cost, right):
+        ax.set_xscale("symlog", linthresh=100, linscale=0.3)
+        ax.set_xlim(left=0)
+    legend(figure)
+    return figure
+
+
+@study.figure("Gradient norm by layer, at the start")
+def first_gradient(runs: Runs) -> Figure:
+    """Before any update. On this scale a steady factor per layer is a straight line."""
+    figure, (ax,) = panels(x="layer, from the input", y="gradient norm")
+    nets = arms(runs.where(tag="deep"), named_by="activation")
+    bands(ax, nets, lambda run: gradient_norms(run)[0], marker="o")
+    log_scale(ax)
+    legend(figure)
+    return figure
+
+
+@study.figure("Gradient norm by layer, through training")
+def later_gradients(runs: Runs) -> Figure:
+    """The median over seeds, at five steps. The gradient also shrinks once a net has solved XOR,
+    but then in all layers alike."""
+    nets = arms(runs.where(tag="deep"), named_by="activation")
+    figure, axes = panels(list(nets), x="layer, from the input", y="gradient norm", sharey=True)
+    for ax, arm in zip(axes, nets.values(), strict=True):
+        norms = over_layers(arm.series("layer_stats/gradient_norm"))
+        shown = np.unique(np.ceil(np.array([0, 0.02, 0.1, 0.3, 1]) * (len(norms.step) - 1)))
+        for i, shade in zip(shown.astype(int), shades(len(shown)), strict=True):
+            label = f"step {int(norms.step[i]):,}"
+            line(ax, norms.layer, norms[:, i].median("seed"), color=shade, label=label)
+    log_scale(*axes)
+    legend(figure)
+    return figure
+
+
+@study.figure("Who solves XOR, by depth")
+def by_depth(runs: Runs) -> Figure:
+    """The share of seeds that solve XOR, at a rate at which a shallow net can learn."""
+    return share_solved(runs.where(tag="depth"), "hidden", len, "hidden layers")
+
+
+@study.figure("Who solves XOR, by initializer")
+def by_initializer(runs: Runs) -> Figure:
+    """The share of seeds with which the deep net solves XOR."""
+    return share_solved(runs.where(tag="init"), "init", str, "initializer")
+
+
+@study.figure("The same ReLU net from different initial weights")
+def relu_starts(runs: Runs) -> Figure:
+    """Left: the cost for each of the first 16 draws of the weights. Right: the share of all draws
+    that have solved XOR by each step."""
+    arm = deep(runs, "relu")
+    figure, (cost, solved) = panels(2, x="step", y="cost", height=2.6, sharex=True)
+    for run, shade in zip(arm, shades(min(len(arm), 16)), strict=False):
+        loss = run.series("train/loss")
+        line(cost, loss.step, loss, color=shade, linewidth=0.9, label=f"seed {run.config.seed}")
+    times = per_seed(steps_to_solve, arm)
+    steps = np.unique([0, *times[np.isfinite(times)], arm[0].config.train.steps])
+    line(solved, steps, (times <= steps[:, None]).mean(1), drawstyle="steps-post")
+    solved.set(ylabel=f"share of {len(arm)} seeds solved", ylim=(-0.03, 1.03))
+    cost.set_xscale("symlog", linthresh=100, linscale=0.3)
+    cost.set_xlim(left=0)
+    return figure
+
+
+@study.figure("The activations and their derivatives")
+def activations(runs: Runs) -> Figure:
+    """The sigmoid's slope is at most 1/4, and each layer multiplies the gradient by it. Maxout
+    learns its pieces; the two drawn here are x and -x/2."""
+    colour = colours(runs.by("activation"))
+    figure, axes = panels(list(colour), x="input", y="output", height=1.6, sharex=True, sharey=True)
+    x = np.linspace(-3, 3, 241)
+    for ax, name in zip(axes, colour, strict=True):
+        value, slope = value_and_slope(name, x)
+        line(ax, x, value, color=colour[name], label="function")
+        line(ax, x, slope, color="#333333", linestyle="--", linewidth=0.9, label="derivative")
+    legend(figure)
+    return figure
+
+
+def value_and_slope(name: str, x: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    activation = ACTIVATIONS[name]
+
+    def function(x: jax.Array) -> jax.Array:
+        return activation.function(jnp.stack([x, -x / 2]) if activation.in_pieces else x)
+
+    return jax.jit(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),)))(x)
+
+
+@study.claim(
+    threshold="The final loss is within 2% of ln 2, and a point is wrong.", figure=learning
+)
+def deep_sigmoid_stays_at_chance(runs: Runs) -> Evidence:
+    """The deep sigmoid net stays at chance, at loss ln 2."""
+    arm = deep(runs, "sigmoid")
+    loss = per_seed(lambda run: run.final_loss, arm)
+    return all_of(
+        between("Final loss", loss, 0.98 * math.log(2), 1.02 * math.log(2)),
+        below("Final accuracy", per_seed(lambda run: run.final("train/accuracy"), arm), 1),
+    )
+
+
+@study.claim(
+    threshold="At step 0, a straight line through log gradient norm against layer has a factor of "
+    "at least 2 a layer, and explains at least 90% of the variance.",
+    figure=first_gradient,
+)
+def sigmoid_gradient_vanishes(runs: Runs) -> Evidence:
+    """The deep sigmoid net's gradient shrinks by a steady factor with each layer toward the
+    input."""
+
+    def fit(run: Run) -> tuple[float, float]:
+        norms = gradient_norms(run)[0]
+        (variance, covariance), (_, log_variance) = np.cov(norms.layer, np.log(norms))
+        return np.exp(covariance / variance), covariance**2 / (variance * log_variance)
+
+    factor, explained = per_seed(fit, deep(runs, "sigmoid")).T
+    return all_of(at_least("Factor a layer", factor, 2), at_least("R²", explained, 0.9))
+
+
+@study.claim(
+    threshold="The deep ReLU net solves XOR in a clear majority of seeds.", figure=learning
+)
+def deep_relu_solves_xor(runs: Runs) -> Evidence:
+    """Changing only the activation to ReLU reaches 100%."""
+    return at_least("Final accuracy", per_seed(accuracy, deep(runs, "relu")), 1)
+
+
+@study.claim(
+    threshold="With one hidden layer, the sigmoid net solves XOR in a clear majority of seeds.",
+    figure=by_depth,
+)
+def shallow_sigmoid_learns(runs: Runs) -> Evidence:
+    """Shallow sigmoid nets do learn."""
+    shallow = Runs(run for run in runs.where(tag="depth", activation="sigmoid") if depth(run) == 1)
+    if not shallow:
+        raise MissingRuns("There is no sigmoid net with one hidden layer.")
+    return at_least("Final accuracy", per_seed(accuracy, shallow), 1)
+
+
+@study.claim(
+    threshold="Over at least four seeds, the upper quartile of the steps needed to solve XOR is at "
+    "least twice the lower one.",
+    figure=relu_starts,
+)
+def initial_weights_decide_speed(runs: Runs) -> Evidence:
+    """The initial weights decide how soon ReLU gets there."""
+    arm = deep(runs, "relu")
+    times, steps = per_seed(steps_to_solve, arm), arm[0].config.train.steps
+    if len(arm) < 4:
+        return inconclusive(f"Quartiles need four seeds, and there are {len(arm)}.")
+    fast, slow = np.quantile(times, [0.25, 0.75], method="inverted_cdf")
+    if math.isinf(slow) and 2 * fast > steps:  # The unsolved might have been about to finish.
+        return inconclusive(f"Too few of {len(arm)} seeds solve XOR within {steps:,} steps.")
+    upper = f"more than {steps:,}" if math.isinf(slow) else f"{slow:,.0f}"
+    detail = f"Quartiles of the steps needed, over {len(arm)} seeds: {fast:,.0f} and {upper}."
+    return fact(bool(slow >= 2 * fast and slow > 0), detail)._replace(seeds=len(arm))
