@@ -1,0 +1,33 @@
+"""dynamics-lab: why a neural network trains, or doesn't."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Each name's module is imported on first use: reading runs needs no JAX, and --help needs nothing.
+_HOMES = {
+    "config": ("RunConfig", "Scale"),
+    "errors": ("InputError", "MissingRuns"),
+    "store.workdir": ("load",),
+    "store.runs": ("Run", "Runs"),
+    "probes.drift": ("gradient_drift",),
+    "probes.step_sweep": ("step_sweep",),
+    "probes.layer_stats": ("activation_stats", "layer_stats"),
+    "probes.layers": ("layer_names",),
+    "probes.sharpness": ("sharpness",),
+    "probes.spectrum": ("hessian_trace", "spectral_density"),
+    "probes.surface": ("interpolate_loss", "loss_line", "loss_surface", "trajectory_plane"),
+}
+_MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'research' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"research.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,9 +1,12 @@
 """Measurements on their way from the trainer to the store."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+
+# Tracks whose names start so hold the state at saved steps; all others are series.
+WEIGHTS = "weights/"
+OPTIMIZER = "optimizer/"
 
 
 class Track(NamedTuple):
@@ -23,14 +26,12 @@ class Records:
         self._points: dict[str, list[tuple[int, Any]]] = {}
         self._dims: dict[str, tuple[str, ...]] = {}
 
-    def add(
-        self, step: int, values: Mapping[str, Any], dims: Mapping[str, tuple[str, ...]]
-    ) -> None:
-        """Takes (member, *dims) arrays that were measured at one step."""
-        for name, value in values.items():
-            self._points.setdefault(name, []).append((step, value))
-            self.nbytes += value.nbytes
-        self._dims.update(dims)
+    def add(self, name: str, step: int, value: Any, dims: tuple[str, ...] | None = None) -> None:
+        """Takes a (member, *dims) array that was measured at one step."""
+        self._points.setdefault(name, []).append((step, value))
+        self.nbytes += value.nbytes
+        if dims:
+            self._dims[name] = dims
 
     def extend(self, name: str, steps: np.ndarray, values: np.ndarray) -> None:
         """Takes a (step, member) array."""

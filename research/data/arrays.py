@@ -9,7 +9,7 @@ from research.data.dataset import Dataset
 from research.errors import InputError
 
 NUMBERS, STRINGS = "biuf", "SU"  # NumPy's dtype kinds
-REGRESSION_HINT = "If these are regression targets, choose the squared-error loss."
+REGRESSION_HINT = "If these are regression targets, set train.loss=squared_error."
 
 
 def from_arrays(

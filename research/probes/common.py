@@ -1,11 +1,12 @@
 """What every probe shares: its calling convention, and norms that neither under- nor overflow."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array, PyTree, Scalar
 
@@ -72,5 +73,23 @@ def slow_in_loops(function: Callable[..., Any], *args: Any) -> bool:
 def map_points(function: Callable[[Array], PyTree], points: Array) -> PyTree:
     """`function` at each of a few points, one after another, so that memory is that of one."""
     if slow_in_loops(function, points[0]):
-        return jax.tree.map(lambda *values: jnp.stack(values), *map(function, points))
+        return stack(map(function, points))
     return jax.lax.map(function, points)
+
+
+def map_alike(function: Callable[..., PyTree], calls: Sequence[Sequence[PyTree]]) -> PyTree:
+    """`function(*arguments)` for each of `calls`, stacked.
+
+    Calls with equal shapes are vectorized, so a deep net's many like layers compile once.
+    """
+    alike: dict[Any, list[int]] = {}
+    for i, arguments in enumerate(calls):
+        leaves, structure = jax.tree.flatten(arguments)
+        alike.setdefault((structure, *((x.shape, x.dtype) for x in leaves)), []).append(i)
+    results = [jax.vmap(function)(*stack([calls[i] for i in group])) for group in alike.values()]
+    order = np.argsort([i for group in alike.values() for i in group])
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[order], *results)
+
+
+def stack(trees: Iterable[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)

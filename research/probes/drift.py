@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree, Scalar
 
-from research.probes.common import Loss, bind, distance, norm, probe, slow_in_loops
-from research.probes.layers import Layers, layer_groups
+from research.probes.common import Loss, bind, distance, map_alike, norm, probe, slow_in_loops
+from research.probes.layers import Groups, Layers, layer_groups, stated_groups
 
 # Unrolled, XLA shares the forward passes and drops the unread weight gradients, but the program
 # grows with the square of the depth.
@@ -42,9 +42,7 @@ def gradient_drift(
     >>> gradient_drift(lambda p: p["a"] * p["b"], params, new_params).l2.tolist()
     [0.0, 0.5]
     """
-    groups = None
-    if layers is not None:
-        groups = tuple(map(tuple, layer_groups(loss, params, layers).values()))
+    groups = stated_groups(params, layers)
     return _drift(loss, params, batch, new_params=new_params, groups=groups)
 
 
@@ -54,7 +52,7 @@ def _drift(
     params: PyTree,
     batch: Any,
     new_params: PyTree,
-    groups: tuple[tuple[int, ...], ...] | None,
+    groups: Groups | None,
 ) -> Drift:
     objective = bind(loss, batch)
     layers = list(groups or layer_groups(objective, params).values())
@@ -89,10 +87,7 @@ def _drift(
         before, after = jax.lax.fori_loop(0, len(layers), visit, (blank, blank))
 
     pairs = list(zip(before, after, strict=True))
-    return Drift(
-        l2=jnp.stack([distance(*pair) for pair in pairs]),
-        cosine=jnp.stack([_cosine(*pair) for pair in pairs]),
-    )
+    return map_alike(lambda a, b: Drift(distance(a, b), _cosine(a, b)), pairs)
 
 
 def _choose(condition: Array, a: PyTree, b: PyTree) -> PyTree:

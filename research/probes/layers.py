@@ -8,9 +8,12 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jaxtyping import PyTree
 
 from research.errors import InputError, unknown
+from research.probes.common import Loss, bind
 
 Layers = Sequence[str] | Mapping[str, Sequence[str]]
 """Paths such as "block/conv" from input to output, or names that each group several paths."""
+
+Groups = tuple[tuple[int, ...], ...]
 
 
 def layer_groups(
@@ -21,16 +24,29 @@ def layer_groups(
     Without `layers`, parameters that share a parent in the tree form a layer, and layers are
     ordered by when `loss` first uses them. Unused layers come last.
     """
-    paths = [_path(keys) for keys, _ in jax.tree.leaves_with_path(params)]
     if layers is not None:
-        named = layers if isinstance(layers, Mapping) else {name: [name] for name in layers}
-        return _stated_groups(paths, named)
+        return _find(params, layers)
+    paths = leaf_paths(params)
     jaxpr = jax.make_jaxpr(loss)(params).jaxpr
     first_use = _first_uses(jaxpr)
     groups: dict[str, list[int]] = {}
     for leaf in sorted(range(len(paths)), key=first_use.__getitem__):
         groups.setdefault(paths[leaf].rpartition("/")[0] or paths[leaf], []).append(leaf)
     return {name: sorted(leaves) for name, leaves in groups.items()}
+
+
+def layer_names(loss: Loss, params: PyTree, *, batch: Any = None) -> list[str]:
+    """The layers that probes report on when none are stated, from the input to the output."""
+    return list(layer_groups(bind(loss, batch), params))
+
+
+def stated_groups(params: PyTree, layers: Layers | None) -> Groups | None:
+    """The stated layers' leaves, in a form that can be a static argument."""
+    return None if layers is None else tuple(map(tuple, _find(params, layers).values()))
+
+
+def leaf_paths(tree: PyTree) -> list[str]:
+    return [_path(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
 
 
 def _path(keys: Sequence[Any]) -> str:
@@ -40,7 +56,10 @@ def _path(keys: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
 
 
-def _stated_groups(paths: list[str], named: Mapping[str, Sequence[str]]) -> dict[str, list[int]]:
+def _find(params: PyTree, layers: Layers) -> dict[str, list[int]]:
+    paths = leaf_paths(params)
+    named = layers if isinstance(layers, Mapping) else {name: [name] for name in layers}
+
     def under(prefix: str) -> list[int]:
         leaves = [i for i, path in enumerate(paths) if f"/{path}/".startswith(f"/{prefix}/")]
         if not leaves:

@@ -11,11 +11,11 @@ import xarray as xr
 
 from research.config import RunConfig, varying
 from research.errors import MissingRuns, unknown
+from research.records import OPTIMIZER, WEIGHTS
 from research.store.folder import Folder
 from research.store.trajectory import Trajectory
 
-WEIGHTS = "weights/"
-OPTIMIZER = "optimizer/"
+_IN_EVALUATION_MODE = ("test/", "surface/", "trajectory/")
 
 
 class DataFacts(NamedTuple):
@@ -120,9 +120,6 @@ class Run:
         kept = steps <= self.step
         shape = self.folder.manifest["tracks"][name]["shape"]
         return steps[kept], values[kept, self.member].reshape(-1, *shape)
-
-
-_IN_EVALUATION_MODE = ("test/", "surface/", "trajectory/")
 
 
 class Runs(Sequence[Run]):

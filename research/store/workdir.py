@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,17 @@ def load(workdir: str | os.PathLike[str], *, latest: bool = False) -> Runs:
     places = [tuple(place) for study in last_launch(path) for place in study["runs"]]
     if not (latest and places):
         places += [(name, i) for name, folder in found.items() for i in range(len(folder.configs))]
-    return Runs(Run(found[name], i) for name, i in dict.fromkeys(places) if name in found)
+    return _runs_at(dict.fromkeys(places), found)
+
+
+def launched_runs(workdir: Path) -> list[tuple[dict[str, Any], Runs]]:
+    """Each study of the last launch, with its runs."""
+    found = {folder.path.name: folder for folder in folders(workdir)}
+    return [(study, _runs_at(study["runs"], found)) for study in last_launch(workdir)]
+
+
+def _runs_at(places: Iterable[Sequence[Any]], found: Mapping[str, Folder]) -> Runs:
+    return Runs(Run(found[name], member) for name, member in places if name in found)
 
 
 def folders(workdir: Path) -> Iterator[Folder]:

@@ -1,0 +1,104 @@
+"""Trains, probes, stores and reports a study of why a network trains, or doesn't.
+
+dynamics-lab                                  the tour: every study at quick scale
+dynamics-lab --config=zero_init --scale=paper
+dynamics-lab --config=mlp --sweep model.activation=sigmoid,relu --sweep seed=0,1,2
+"""
+
+import ast
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from absl import flags, logging
+
+from research import studies
+from research.config import RunConfig, Scale
+from research.errors import InputError
+
+USAGE_ERROR = 2
+
+
+def define_flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+    into = {"flag_values": values, "module_name": __name__}
+    flags.DEFINE_string("config", "tour", "A study's name, or the path of a config file.", **into)
+    flags.DEFINE_enum("scale", "quick", get_args(Scale), "How large the study is.", **into)
+    flags.DEFINE_string("workdir", None, "Where runs go: runs/NAME. Run again to resume.", **into)
+    flags.DEFINE_multi_string("set", [], "path=value: overrides a field in every run.", **into)
+    flags.DEFINE_multi_string("sweep", [], "path=a,b,c: adds or replaces an axis.", **into)
+    flags.DEFINE_string("data_dir", None, "Where data sets are, or are downloaded to.", **into)
+    flags.DEFINE_bool("list", False, "Show the studies, fields and choices.", **into)
+    flags.DEFINE_bool("dry_run", False, "Show the runs and their disk use.", **into)
+    flags.DEFINE_bool("analyze_only", False, "Redraw the report from stored runs.", **into)
+    flags.DEFINE_bool("help", False, "Show this text.", short_name="h", **into)
+    return values
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    try:
+        return _run(_parse(list(sys.argv[1:] if argv is None else argv)))
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return USAGE_ERROR
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parse(argv: list[str]) -> flags.FlagValues:
+    given = define_flags()
+    try:
+        extra = given(["dynamics-lab", *argv])[1:]
+    except flags.Error as error:
+        raise InputError(f"{error} (see --help)") from None
+    if extra:
+        raise InputError(
+            f"Unexpected argument {extra[0]!r}. Name a study with --config=NAME, and write each "
+            "--set path=value or --sweep path=a,b with its own flag and no spaces."
+        )
+    return given
+
+
+def _run(given: flags.FlagValues) -> int:
+    if given.help:
+        print(__doc__, given.get_help(include_special_flags=False).partition(":")[2], sep="")
+        return 0
+    if given.list:
+        _list()
+        return 0
+    overrides = studies.Overrides.parse(given.set, given.sweep)
+    workdir = Path(given.workdir or Path("runs", studies.find(given.config).stem)).expanduser()
+    data_dir = Path(given.data_dir).expanduser() if given.data_dir else None
+    files = studies.open_studies(given.config)
+    chosen = [(study, overrides.apply(study.runs(given.scale))) for study in files]
+
+    # The imports come as late as they can, so that a mistyped flag is reported at once.
+    from research.parts import check_names
+
+    for _, configs in chosen:
+        for config in configs:
+            check_names(config)
+
+    from research import launcher
+
+    logging.set_verbosity(logging.ERROR)  # Orbax warns at every save of plain NumPy arrays.
+    if given.analyze_only:
+        return launcher.analyze(workdir)
+    if given.dry_run:
+        return launcher.dry_run(chosen, workdir, data_dir)
+    return launcher.launch(chosen, given.scale, overrides, workdir, data_dir)
+
+
+def _list() -> None:
+    from research.parts import REGISTRIES
+
+    print("Studies, for --config:")
+    for name, path in studies.built_in().items():
+        summary = ast.get_docstring(ast.parse(path.read_bytes())) or ""
+        print(f"  {name:<17}{summary.splitlines()[0]}")
+    print("\nFields, for --set and --sweep, with their defaults and choices:")
+    for field, default in RunConfig().flat().items():
+        choices = f"   of {', '.join(REGISTRIES[field])}" if field in REGISTRIES else ""
+        print(f"  {field} = {default!r}{choices}")

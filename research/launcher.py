@@ -1,0 +1,146 @@
+"""What a launch does: plan, train, and report."""
+
+import contextlib
+import math
+import shutil
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from rich.filesize import decimal
+
+from research import terminal
+from research.config import RunConfig, Scale, varying
+from research.data import default_data_dir
+from research.errors import InputError
+from research.plan import PlannedRun, Planner
+from research.store import workdir as store
+from research.studies import Overrides, StudyFile, open_studies
+from research.sweep import Job, Sweep
+
+Studies = Sequence[tuple[StudyFile, list[RunConfig]]]
+INTERRUPTED = 130
+
+
+def dry_run(studies: Studies, workdir: Path, data_dir: Path | None) -> int:
+    sweep, planner = Sweep(workdir), Planner(data_dir)
+    for study, configs in studies:
+        runs = planner.plan(configs, study.code_digest)
+        sweep.add(runs)
+        paths = [path for path in varying(configs) if path not in ("seed", "probes")]
+        arms: dict[tuple[str, ...], list[PlannedRun]] = {}
+        for run in runs:
+            arms.setdefault(tuple(str(run.config.get(p)) for p in paths), []).append(run)
+        rows = [
+            (*arm, len(seeds), seeds[0].config.train.steps, f"{seeds[0].task.parameters:,}")
+            + (decimal(sum(run.disk_bytes for run in seeds)),)
+            for arm, seeds in arms.items()
+        ]
+        terminal.print_table(study.name, [*paths, "seeds", "steps", "parameters", "disk"], rows)
+    runs_left = sum(len(job.configs) for job in sweep.jobs)
+    print(
+        f"{runs_left} runs to train into {workdir}: {decimal(_bytes(sweep.jobs))} before compression."
+    )
+    return 0
+
+
+def launch(
+    studies: Studies, scale: Scale, overrides: Overrides, workdir: Path, data_dir: Path | None
+) -> int:
+    planner = Planner(data_dir)
+    planned = [planner.plan(configs, study.code_digest) for study, configs in studies]
+    with store.claim(workdir):
+        sweep = Sweep(workdir)
+        entries = [
+            {
+                "name": study.name,
+                "config": study.reference,
+                "scale": scale,
+                "overrides": overrides.describe(),
+                "swept": list(overrides.swept),
+                "runs": sweep.add(runs),
+            }
+            for (study, _), runs in zip(studies, planned, strict=True)
+        ]
+        _check_space(sweep)
+        store.record_launch(workdir, entries)
+        total, left = sum(map(len, planned)), sum(len(job.configs) for job in sweep.jobs)
+        print(f"Training {left} of {total} runs on {jax.devices()[0].device_kind} into {workdir}")
+        _cache_compilations()
+        with _stopping_on_signals(sweep):
+            terminal.train_with_progress(sweep)
+        failed = [job for job in sweep.jobs if job.error]
+        for job in failed:
+            print(f"Error in {job.path}: {type(job.error).__name__}: {job.error}", file=sys.stderr)
+        if sweep.stopping.is_set():
+            print("Stopped, and saved. The same command goes on from here.")
+            return INTERRUPTED
+        return max(_report(workdir, {study.name: study for study, _ in studies}), bool(failed))
+
+
+def analyze(workdir: Path) -> int:
+    if not store.last_launch(workdir):
+        raise InputError(f"Nothing was launched into {workdir}. Run without --analyze_only first.")
+    with store.claim(workdir):
+        return _report(workdir, {})
+
+
+def _report(workdir: Path, opened: Mapping[str, StudyFile]) -> int:
+    from research.report import Section, summary_table, write_report  # Slow, and needed last.
+
+    sections = []
+    for entry, runs in store.launched_runs(workdir):
+        study = opened.get(entry["name"]) or open_studies(entry["config"])[0]
+        settings = entry["scale"], entry["overrides"], entry["swept"]
+        sections.append(Section(entry["name"], study.analysis(), runs, *settings))
+    report = write_report(workdir, sections)
+    for section in sections:
+        table = summary_table(section.runs)
+        terminal.print_table(section.name, list(table.columns), table.itertuples(index=False))
+    for error in report.errors:
+        print(f"Error in the analysis: {error}", file=sys.stderr)
+    print(f"Report: {report.path}")
+    return int(bool(report.errors))
+
+
+def _bytes(jobs: Sequence[Job]) -> int:
+    left = (1 - job.step / job.run.config.train.steps for job in jobs)
+    sizes = (job.run.disk_bytes * len(job.configs) for job in jobs)
+    return round(sum(share * size for share, size in zip(left, sizes, strict=True)))
+
+
+def _check_space(sweep: Sweep) -> None:
+    # Units that all start at zero stay equal, and compress more than a hundredfold.
+    jobs = [job for job in sweep.jobs if job.run.config.model.init != "zeros"]
+    needed, free = _bytes(jobs), shutil.disk_usage(sweep.workdir).free
+    if needed > free:
+        train = max(jobs, key=lambda job: job.run.disk_bytes).run.config.train
+        every = math.ceil(train.cadence(train.weights_every) * needed / max(0.9 * free, 1))
+        fix = f"--set train.weights_every={every}" if 0 < every < train.steps else "fewer runs"
+        raise InputError(
+            f"These runs need about {decimal(needed)}, and {sweep.workdir} has {decimal(free)} "
+            f"free. Use another --workdir, or {fix}."
+        )
+
+
+def _cache_compilations() -> None:
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(default_data_dir().parent / "programs"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(sweep: Sweep) -> Iterator[None]:
+    def stop(number: int, frame: Any) -> None:
+        sweep.stopping.set()
+        signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
+
+    previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

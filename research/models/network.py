@@ -1,0 +1,99 @@
+"""The one network class: MLPs, deep linear networks and conv nets differ only in their layers."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from research.models.activations import ACTIVATIONS
+from research.models.architecture import LayerSpec
+from research.models.convolution import convolve, max_pool
+from research.models.noise import add_noise, dropout
+from research.models.norms import NORMS, normalize
+
+# As in PyTorch. Flax's 0.99 leaves short runs with stale test statistics.
+STATISTICS_MOMENTUM = 0.9
+# Up to this many multiplications, calling a matrix-product library costs more than the work.
+TINY_PRODUCT = 1024
+
+Tap = Callable[[str, str, Array], Array]
+"""Sees, and may replace, a value inside the net: `tap(layer, point, value) -> value`.
+
+The points are "affine", "normalized" (before any noise) and "preactivation".
+"""
+
+
+def untapped(layer: str, point: str, value: Array) -> Array:
+    return value
+
+
+class Layer(nnx.Module):
+    """Maps are (height, width, example, channel), and dense values (example, unit)."""
+
+    def __init__(self, name: str, spec: LayerSpec, kernel: Array) -> None:
+        self.name, self.spec = name, spec
+        self.kernel = nnx.Param(kernel)
+        zeros, ones = (jnp.full(kernel.shape[-1], value, kernel.dtype) for value in (0, 1))
+        norm = NORMS[spec.norm]
+        if norm.moments is not None:
+            self.scale, self.offset = nnx.Param(ones), nnx.Param(zeros)
+            if not norm.per_example:
+                self.centre, self.spread = nnx.BatchStat(zeros), nnx.BatchStat(ones)
+        elif spec.bias:
+            self.bias = nnx.Param(zeros)
+
+    def __call__(self, x: Array, key: Array | None, tap: Tap = untapped) -> Array:
+        dropout_key, noise_key = (None, None) if key is None else jax.random.split(key)
+        y = tap(self.name, "affine", self.affine(dropout(x, self.spec.dropout, dropout_key)))
+        y = tap(self.name, "normalized", self._normalize(y, training=key is not None))
+        if NORMS[self.spec.norm].noisy:
+            y = add_noise(y, noise_key)
+        y = ACTIVATIONS[self.spec.activation](tap(self.name, "preactivation", y), self.spec.pieces)
+        if self.spec.pool == "global":
+            return y.max((0, 1), keepdims=True)
+        return max_pool(y) if self.spec.pool == "half" else y
+
+    def affine(self, x: Array) -> Array:
+        kernel = self.kernel[...]
+        if kernel.ndim == 4:
+            y = convolve(x, kernel)
+        else:
+            x = jnp.moveaxis(x, -2, 0).reshape(x.shape[-2], -1)
+            tiny = len(x) * kernel.size <= TINY_PRODUCT
+            y = (x[:, :, None] * kernel).sum(1) if tiny else x @ kernel
+        return y + self.bias[...] if hasattr(self, "bias") else y
+
+    def _normalize(self, y: Array, training: bool) -> Array:
+        if not hasattr(self, "scale"):
+            return y
+        tracked = (self.centre, self.spread) if hasattr(self, "centre") else ()
+        running = (self.centre[...], self.spread[...]) if tracked and not training else None
+        y, moments = normalize(NORMS[self.spec.norm], y, self.scale[...], self.offset[...], running)
+        if training:
+            for average, latest in zip(tracked, moments, strict=False):
+                average[...] += (1 - STATISTICS_MOMENTUM) * (latest - average[...])
+        return y
+
+
+class Network(nnx.Module):
+    def __init__(self, specs: Mapping[str, LayerSpec], kernels: Mapping[str, Array]) -> None:
+        self.names = tuple(specs)
+        for name, spec in specs.items():
+            setattr(self, name, Layer(name, spec, kernels[name]))
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [getattr(self, name) for name in self.names]
+
+    def __call__(self, x: Array, key: Array | None = None, tap: Tap = untapped) -> Array:
+        """Outputs for a batch: in training mode given a noise key, else in evaluation mode."""
+        x = self.arrange(x)
+        for depth, layer in enumerate(self.layers):
+            x = layer(x, None if key is None else jax.random.fold_in(key, depth), tap)
+        return x
+
+    def arrange(self, x: Array) -> Array:
+        """A batch, examples first, in the layout of the first layer."""
+        return x.transpose(1, 2, 0, 3) if self.layers[0].kernel.ndim == 4 else x.reshape(len(x), -1)

@@ -1,0 +1,158 @@
+"""From a config to a run that is known to be possible, with its data and its identity."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from research import data
+from research.config import RunConfig
+from research.data.batches import Split, channel_statistics
+from research.errors import InputError
+from research.losses import LOSSES
+from research.parts import check_names
+from research.step import Task
+from research.store.folder import identity
+from research.store.runs import DataFacts
+
+MOST_PARAMETERS = 2 * 10**9  # Arrays are indexed in 32 bits.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """A data set as a run uses it. Its splits are copied to each device once."""
+
+    dataset: data.Dataset
+    examples: int
+    standardized: bool
+    _on_device: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def x(self) -> np.ndarray:
+        return self.dataset.x_train[: self.examples]
+
+    @property
+    def y(self) -> np.ndarray:
+        return self.dataset.y_train[: self.examples]
+
+    def splits(self, device: Any) -> tuple[Split, Split | None]:
+        if device not in self._on_device:
+            moments = channel_statistics(self.x) if self.standardized else (0.0, 1.0)
+            pairs = (self.x, self.y), (self.dataset.x_test, self.dataset.y_test)
+            splits = [None if x is None else Split(x, y, *moments) for x, y in pairs]  # type: ignore[arg-type]
+            with jax.default_device(device):
+                self._on_device[device] = tuple(jax.device_put(splits))
+        return self._on_device[device]
+
+    @functools.cache  # noqa: B019 (a launch keeps its sources to its end anyway)
+    def facts(self, loss: str) -> DataFacts:
+        criterion, classes, targets = LOSSES[loss], self.dataset.classes, self.y
+        frequencies, weights = None, None
+        if classes is not None:
+            weights = np.bincount(targets, minlength=classes) / self.examples
+            frequencies = weights.tolist()
+            targets = np.eye(classes)[weights > 0, -1 if criterion.one_logit else 0 :]
+            weights = weights[weights > 0]
+        guess = criterion.best_guess(np.average(targets, 0, weights))
+        losses = criterion.per_example(np.broadcast_to(guess, targets.shape), targets)
+        return DataFacts(
+            name=self.dataset.name,
+            digest=self.dataset.digest,
+            credit=self.dataset.credit,
+            examples=self.examples,
+            input_shape=list(self.x.shape[1:]),
+            class_frequencies=frequencies,
+            chance_loss=float(np.average(np.asarray(losses, np.float64), 0, weights)),
+            constant_inputs=np.flatnonzero(~self.x.any(0)).tolist(),
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PlannedRun:
+    config: RunConfig
+    source: Source
+    task: Task
+    code_digest: str
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return identity(self.config, self.source.dataset.digest, self.code_digest)
+
+    @property
+    def facts(self) -> DataFacts:
+        facts = self.source.facts(self.config.train.loss)
+        scale = self.task.batch_size if self.task.criterion.summed else 1
+        return facts._replace(chance_loss=facts.chance_loss * scale)
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.task.parameters * (1 + self.task.optimizer_slots)
+
+    @property
+    def disk_bytes(self) -> int:
+        """An estimate before compression. Probes count as 32 numbers a layer."""
+        train = self.config.train
+
+        def times(every: int) -> int:
+            return 1 + -(-train.steps // (every or train.steps))
+
+        probed = sum(map(times, self.config.probes.values())) * len(self.task.specs) * 32
+        states = times(train.cadence(train.weights_every)) + 1
+        return states * self.state_bytes + 4 * (2 * times(train.log_every) + probed)
+
+
+class Planner:
+    """Loads each data set once, however many runs use it."""
+
+    def __init__(self, data_dir: Path | None = None) -> None:
+        self._load = functools.cache(functools.partial(data.load, data_dir=data_dir))
+        self._source = functools.cache(Source)
+
+    def plan(self, configs: Sequence[RunConfig], code_digest: str = "") -> list[PlannedRun]:
+        for config in configs:
+            check_names(config)
+        return [self._plan(config, code_digest) for config in configs]
+
+    def _plan(self, config: RunConfig, code_digest: str) -> PlannedRun:
+        criterion = LOSSES[config.train.loss]
+        is_file = config.data.name not in data.DATASETS
+        dataset = self._load(config.data.name, regression=is_file and not criterion.needs_classes)
+        examples = config.data.examples or len(dataset.x_train)
+        _check_fit(config, dataset, examples)
+        outputs = 1 if criterion.one_logit else dataset.classes or dataset.y_train.shape[1]
+        batch_size = config.train.batch_size or examples
+        task = Task(config, dataset.x_train.shape[1:], outputs, dataset.classes, batch_size)
+        if task.parameters > MOST_PARAMETERS:
+            raise InputError(
+                f"The model has {task.parameters:,} parameters, and the limit is "
+                f"{MOST_PARAMETERS:,}. Lower model.hidden or model.width."
+            )
+        source = self._source(dataset, examples, config.data.scaling == "standard")
+        return PlannedRun(config, source, task, code_digest)
+
+
+def _check_fit(config: RunConfig, dataset: data.Dataset, examples: int) -> None:
+    name, train, criterion = dataset.name, config.train, LOSSES[config.train.loss]
+    if examples > len(dataset.x_train):
+        raise InputError(
+            f"data.examples is {examples}, but {name} has {len(dataset.x_train)} training "
+            "examples. Lower it, or set it to none."
+        )
+    if (train.batch_size or 0) > examples:
+        raise InputError(
+            f"train.batch_size is {train.batch_size}, but there are only {examples} training "
+            f"examples of {name}. Lower it, or set it to none for the full batch."
+        )
+    if criterion.needs_classes and dataset.classes is None:
+        raise InputError(f"{name} has no classes. Set train.loss=squared_error.")
+    if criterion.one_logit and dataset.classes != 2:
+        raise InputError(
+            f"{train.loss} needs 2 classes, but {name} has {dataset.classes}. "
+            "Set train.loss=cross_entropy."
+        )
+    if config.data.augment and dataset.x_train.ndim != 4:
+        raise InputError(f"data.augment needs images, and {name} has none. Set it to false.")

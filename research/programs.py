@@ -1,0 +1,123 @@
+"""A run's compiled programs. Every array has a leading axis for the seeds that train together.
+
+Each probe is a program of its own that only reads the state. The program that trains is
+therefore the same whichever probes are on, and so is every bit that it computes.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from research.data.batches import Split
+from research.measurements import PROBES
+from research.step import AUGMENTATION, Batch, Member, State, Step, Task
+
+BLOCK = 500  # The most steps in one call.
+EVALUATION_BATCH = 250
+
+
+class Feed(NamedTuple):
+    """What one run needs to take the steps of a block."""
+
+    member: Member
+    rows: Array | None  # (step in the block, example), with one step more; None is all examples.
+
+
+class Programs:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.advance = self._compile(self._advance, own=2)
+        self.evaluate = self._compile(self._evaluate, own=1)
+        self.probes = {
+            name: self._compile(functools.partial(self._probe, name), own=3) for name in PROBES
+        }
+
+    def _advance(
+        self, state: State, feed: Feed, data: Split, start: Array, stop: Array
+    ) -> tuple[State, dict[str, Array]]:
+        """Takes steps `start` to `stop`, within one block, and gives metrics from `start` on."""
+        batch_at = self._batches(feed, data, start)
+
+        def take(number: Array, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
+            state, metrics = Step(self.task, feed.member, carry[0], number, batch_at).take()
+            return state, {key: carry[1][key].at[number - start].set(metrics[key]) for key in names}
+
+        names = ["train/loss"] + ["train/accuracy"] * (self.task.classes is not None)
+        return jax.lax.fori_loop(start, stop, take, (state, dict.fromkeys(names, jnp.zeros(BLOCK))))
+
+    def _probe(
+        self, name: str, state: State, feed: Feed, memory: PyTree, data: Split, number: Array
+    ) -> dict[str, PyTree]:
+        batch_at = self._batches(feed, data, number)
+        step = Step(self.task, feed.member, state, number, batch_at, memory)
+        return dict(PROBES[name].measure(step))
+
+    def _evaluate(self, state: State, data: Split) -> dict[str, Array]:
+        criterion, count = self.task.criterion, len(data.x)
+
+        def score(rows: Array) -> tuple[Array, Array]:
+            x, targets = self.task.batch(data, rows)
+            outputs = self.task.network(state.params, state.statistics)(x)
+            return criterion.per_example(outputs, targets), criterion.correct(outputs, targets)
+
+        size = min(count, EVALUATION_BATCH)
+        rows = jnp.arange(count + -count % size).reshape(-1, size) % count
+        losses, correct = (scores.ravel()[:count] for scores in jax.lax.map(score, rows))
+        accuracy = {} if self.task.classes is None else {"test/accuracy": correct.mean()}
+        return {"test/loss": criterion.total(losses), **accuracy}
+
+    def _batches(self, feed: Feed, data: Split, start: Array) -> Callable[[Array], Batch]:
+        if feed.rows is None and not self.task.config.data.augment:
+            whole = self.task.batch(data, None)
+            return lambda number: whole
+
+        def batch_at(number: Array) -> Batch:
+            rows = None if feed.rows is None else feed.rows[number - start + start % BLOCK]
+            return self.task.batch(data, rows, feed.member.key(AUGMENTATION, number))
+
+        return batch_at
+
+    def _compile(self, function: Callable[..., PyTree], own: int) -> Callable[..., PyTree]:
+        """`function` for all members at once. Each has its own first `own` arguments."""
+
+        def for_members(*arguments: Any) -> PyTree:
+            def one(separate: PyTree) -> PyTree:
+                return function(*separate, *arguments[own:])
+
+            with jax.default_matmul_precision(self.task.config.train.precision):
+                if len(jax.tree.leaves(arguments[0])[0]) > 1:
+                    return jax.vmap(one)(arguments[:own])
+                # Batched matrix products are slower, even in a batch of one.
+                alone = one(jax.tree.map(lambda x: x[0], arguments[:own]))
+                return jax.tree.map(lambda x: jnp.asarray(x)[None], alone)
+
+        return _CompiledOnce(jax.jit(for_members, compiler_options=self._compiler_options()))
+
+    def _compiler_options(self) -> dict[str, Any]:
+        if jax.default_backend() != "cpu" or not self.task.is_tiny:
+            return {}
+        # Calling out to a kernel library takes longer than a tiny net's arithmetic.
+        return {"xla_cpu_experimental_ynn_fusion_type": ""}
+
+
+class _CompiledOnce:
+    """Makes other threads wait for the first call, where each would compile for itself."""
+
+    def __init__(self, jitted: Callable[..., PyTree]) -> None:
+        self.jitted = jitted
+        self._lock = threading.Lock()
+        self._compiled = False
+
+    def __call__(self, *arguments: Any) -> PyTree:
+        if not self._compiled:
+            with self._lock:
+                if not self._compiled:
+                    result = self.jitted(*arguments)
+                    self._compiled = True
+                    return result
+        return self.jitted(*arguments)

@@ -1,0 +1,42 @@
+"""What a run was trained with."""
+
+import datetime
+import functools
+import importlib.metadata
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import research
+
+LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+def provenance(device: Any, from_step: int) -> dict[str, Any]:
+    return {
+        "from_step": from_step,
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "device": device.device_kind,
+        "versions": _versions(),
+        "commit": _commit(),
+    }
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    libraries = {name: importlib.metadata.version(name) for name in LIBRARIES}
+    return {"dynamics-lab": research.__version__, "python": platform.python_version(), **libraries}
+
+
+@functools.cache
+def _commit() -> str | None:
+    """Of this package's checkout, if it runs from one."""
+    root = Path(__file__).parent.parent
+    if not (root / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip()
+    except FileNotFoundError:
+        return None

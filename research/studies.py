@@ -1,0 +1,177 @@
+"""Finds a study's files, and applies the user's overrides to its runs."""
+
+import dataclasses
+import hashlib
+import itertools
+import math
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from research.config import RunConfig, Scale, full_path
+from research.errors import InputError, unknown
+
+MOST_RUNS = 100_000
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel holds both folders inside the package; a checkout has them beside it.
+_HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
+
+
+def built_in() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_HOME / "configs").glob("*.py"))}
+
+
+def find(config: str) -> Path:
+    """The file of a built-in study, of one in ./configs, or at a path."""
+    if config.endswith(".py"):
+        path = Path(config).expanduser()
+        if not path.is_file():
+            raise InputError(f"There is no file {path}. Check the path given to --config.")
+        return path.resolve()
+    known = {path.stem: path.resolve() for path in Path("configs").glob("*.py")} | built_in()
+    if config not in known:
+        raise unknown("config", config, known)
+    return known[config]
+
+
+@dataclasses.dataclass(frozen=True)
+class StudyFile:
+    path: Path
+    module: ModuleType
+    code_digest: str  # Of the user's code that it loaded, if that changed any registry.
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def reference(self) -> str:
+        """What to give `open_studies` later: a built-in study's name outlives its install path."""
+        return self.name if self.path.parent == _HOME / "configs" else str(self.path)
+
+    def runs(self, scale: Scale) -> list[RunConfig]:
+        runs = getattr(self.module, "runs", None)
+        configs = list(_guarded(self.path, lambda: runs(scale))) if callable(runs) else []
+        if not configs or not all(isinstance(config, RunConfig) for config in configs):
+            raise InputError(
+                f"{self.path} must define runs(scale), which returns a list of research.RunConfig."
+            )
+        return configs
+
+    def analysis(self) -> Any:
+        """The file's own `study`, or that of its namesake in ../analysis, or None."""
+        namesake = self.path.parent.parent / "analysis" / self.path.name
+        if hasattr(self.module, "study") or not namesake.is_file():
+            return getattr(self.module, "study", None)
+        return getattr(_import(namesake), "study", None)
+
+
+def open_studies(config: str) -> list[StudyFile]:
+    """The study that `config` names or, if its file lists `STUDIES`, each of those."""
+    path = find(config)
+    if path.parent == _HOME / "configs":
+        study = StudyFile(path, _import(path), "")
+    else:
+        study = _open_users_file(path)
+    names = getattr(study.module, "STUDIES", None)
+    return [study] if names is None else [s for name in names for s in open_studies(name)]
+
+
+def _open_users_file(path: Path) -> StudyFile:
+    from research.parts import REGISTRIES  # Imports JAX, which other errors need not wait for.
+
+    before = {kind: dict(parts) for kind, parts in REGISTRIES.items()}
+    sys.path.insert(0, str(path.parent))  # As for a script: it may import its neighbours.
+    module = _import(path)
+    if before == REGISTRIES:
+        return StudyFile(path, module, "")
+    libraries = [_PACKAGE, *(Path(sysconfig.get_path(p)).resolve() for p in ("stdlib", "purelib"))]
+    loaded = (vars(m).get("__file__") for name, m in sys.modules.items() if name != "__main__")
+    files = {Path(file).resolve() for file in loaded if isinstance(file, str)}
+    own = [f for f in files if f.is_file() and not any(map(f.is_relative_to, libraries))]
+    digests = sorted(hashlib.sha256(file.read_bytes()).digest() for file in own)
+    return StudyFile(path, module, hashlib.sha256(b"".join(digests)).hexdigest())
+
+
+def _import(path: Path) -> ModuleType:
+    module = ModuleType(f"_{path.parent.name}_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    # From the source, since cached bytecode misses an edit of equal length in the same second.
+    _guarded(path, lambda: exec(compile(path.read_bytes(), path, "exec"), vars(module)))
+    return module
+
+
+def _guarded(path: Path, action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"{path}{''.join(lines[-1:])}: {cause}") from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Overrides:
+    """The values of `--set` and `--sweep`, by full path, still as text."""
+
+    fixed: dict[str, str]
+    swept: dict[str, list[str]]
+
+    @classmethod
+    def parse(cls, sets: Sequence[str], sweeps: Sequence[str]) -> "Overrides":
+        fixed = dict(_assignment("--set", text) for text in sets)
+        swept: dict[str, list[str]] = {}
+        for path, values in (_assignment("--sweep", text) for text in sweeps):
+            if path in fixed or path in swept:
+                raise InputError(f"{path} is given twice. Put all its values in one --sweep.")
+            swept[path] = _split(path, values)
+        return cls(fixed, swept)
+
+    def describe(self) -> list[str]:
+        sweeps = [f"--sweep {path}={','.join(values)}" for path, values in self.swept.items()]
+        return [f"--set {path}={value}" for path, value in self.fixed.items()] + sweeps
+
+    def apply(self, configs: Sequence[RunConfig]) -> list[RunConfig]:
+        """Runs that an override makes equal merge, so a sweep replaces the study's own axis."""
+        first = {path: values[0] for path, values in self.swept.items()}
+        bases = _distinct(config.set({**self.fixed, **first}) for config in configs)
+        count = len(bases) * math.prod(map(len, self.swept.values()))
+        if count > MOST_RUNS:
+            raise InputError(
+                f"This sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Split it up."
+            )
+        points = itertools.product(*self.swept.values())
+        grid = [dict(zip(self.swept, point, strict=True)) for point in points]
+        return _distinct(base.set(point) for base in bases for point in grid)
+
+
+def _distinct(configs: Iterable[RunConfig]) -> list[RunConfig]:
+    return list({repr(config): config for config in configs}.values())
+
+
+def _assignment(flag: str, text: str) -> tuple[str, str]:
+    path, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{flag} takes path=value, as in {flag} seed=1, but got {text!r}.")
+    return full_path(path.strip()), value.strip().strip("'\"")
+
+
+def _split(path: str, text: str) -> list[str]:
+    """At the commas that are outside brackets."""
+    values, depth = [""], 0
+    for character in text:
+        depth += (character in "[({") - (character in "])}")
+        if character == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += character
+    values = [value.strip().strip("'\"") for value in values if value.strip()]
+    if not values:
+        raise InputError(f"--sweep {path}= has no values. List them with commas: a,b,c.")
+    return values

@@ -1,0 +1,76 @@
+"""Progress and tables: live on a terminal, and plain lines anywhere else."""
+
+import datetime
+import sys
+import threading
+import time
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Table
+
+from research.sweep import Job, Sweep
+
+LINE_SECONDS = 30
+
+
+def console() -> Console:
+    # Users' text is never markup, and a log file has no edge to wrap at.
+    width = None if sys.stdout.isatty() else 500
+    return Console(markup=False, highlight=False, emoji=False, width=width)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(title=title, title_justify="left", box=box.ASCII2, show_edge=False)
+    for name in header:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    out = console()
+    with out.capture() as captured:
+        out.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), end="\n\n")
+
+
+def train_with_progress(sweep: Sweep) -> None:
+    finished: set[Job] = set()
+    began, ended = time.monotonic(), threading.Event()
+    first_steps = {job: job.step for job in sweep.jobs}
+
+    def work(job: Job, step: int) -> float:
+        # A step has a fixed cost as well, which is all that a tiny net pays.
+        return (step - first_steps[job]) * len(job.configs) * (job.run.task.multiplications + 5e4)
+
+    total = sum(work(job, job.run.config.train.steps) for job in sweep.jobs) or 1
+
+    def status() -> tuple[float, str]:
+        reached = ((j, j.run.config.train.steps if j in finished else j.step) for j in sweep.jobs)
+        share = sum(work(job, step) for job, step in reached) / total
+        runs = [sum(len(job.configs) for job in jobs) for jobs in (list(finished), sweep.jobs)]
+        text = f"{runs[0]} of {runs[1]} runs"
+        if share > 0.005:
+            left = round((time.monotonic() - began) * (1 - share) / share)
+            text += f", about {datetime.timedelta(seconds=left)} left"
+        return share, text
+
+    def show() -> None:
+        if not sys.stdout.isatty():
+            while not ended.wait(LINE_SECONDS):
+                print("{:4.0%}  {}".format(*status()), flush=True)
+            return
+        columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
+        with Progress(*columns, console=console(), transient=True) as bar:
+            task = bar.add_task("", total=1)
+            while not ended.wait(0.25):
+                share, text = status()
+                bar.update(task, completed=share, description=text)
+
+    display = threading.Thread(target=show)
+    display.start()
+    try:
+        sweep.train(finished.add)
+    finally:
+        ended.set()
+        display.join()

@@ -1,0 +1,170 @@
+"""Trains the seeds of one arm in chunks of steps, and measures between chunks. No files here."""
+
+import collections
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from research.config import RunConfig
+from research.data.batches import Split, batch_indices
+from research.measurements import PROBES
+from research.probes.layers import leaf_paths
+from research.programs import BLOCK, Feed, Programs
+from research.records import OPTIMIZER, WEIGHTS, Records
+from research.step import Member, State, Task
+
+CHUNK_SECONDS = 1.0  # Long enough to hide the cost of a call, short enough to answer Ctrl-C.
+INIT_EXAMPLES = 256  # For initializers that are fitted to data.
+
+
+class Trainer:
+    """`configs` differ only in their seed. Iterate over `chunks()` to train."""
+
+    def __init__(
+        self, configs: Sequence[RunConfig], programs: Programs, train: Split, test: Split | None
+    ) -> None:
+        self.config, self.programs = configs[0], programs
+        self.train, self.test = train, test
+        self.step = 0  # Everything before it is trained and measured.
+        self.done = False
+        self.diverged_at: list[int | None] = [None] * len(configs)
+        self._records = Records()
+        self._unread: collections.deque[tuple[int, int, PyTree]] = collections.deque()
+        self._feed: tuple[int, Feed] | None = None
+        self._seeds = [config.seed for config in configs]
+        rates = [config.optimizer.learning_rate for config in configs]
+        self._members = Member(np.array(self._seeds, np.uint32), np.array(rates))
+        self.state = self._initial_state()
+        self._names = _state_names(self.state)
+        blank = jax.tree.map(np.zeros_like, self.state.params)
+        self.memory = {name: blank for name in self.config.probes if PROBES[name].remembers}
+
+    def chunks(self) -> Iterator[None]:
+        """Yields after each chunk, when `collect` and `checkpoint` describe the same step."""
+        steps, length = self.config.train.steps, 1
+        while not self.done:
+            began, start = time.perf_counter(), self.step
+            self._measure()
+            stop = min(start + length, self._next_stop())
+            # The last step's metrics are wanted, and its update is not.
+            state, metrics = self.programs.advance(self.state, self.feed(), self.train, start, stop)
+            self._unread.append((start, stop, metrics))
+            if start < steps:
+                self.state, self.step = state, stop
+            # One chunk stays in flight, so that the device never waits for Python.
+            self._read_metrics(leave=1)
+            self.done = start == steps or None not in self.diverged_at
+            if stop - start == length and time.perf_counter() - began < CHUNK_SECONDS / 2:
+                length *= 2
+            yield
+
+    @property
+    def collected_bytes(self) -> int:
+        return self._records.nbytes
+
+    def collect(self) -> Records:
+        """Everything measured since the last call."""
+        self._read_metrics(leave=0)
+        records, self._records = self._records, Records()
+        return records
+
+    def checkpoint(self) -> dict[str, Any]:
+        names = self._names + [f"memory/{path}" for path in leaf_paths(self.memory)]
+        return dict(zip(names, jax.tree.leaves((self.state, self.memory)), strict=True))
+
+    def restore(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
+        """Goes to `step`, with these arrays in place of those of the same name."""
+        leaves = [jnp.asarray(arrays.get(name, now)) for name, now in self.checkpoint().items()]
+        self.state, self.memory = jax.tree.structure((self.state, self.memory)).unflatten(leaves)
+        self.step = step
+
+    def probe(self, name: str) -> None:
+        """Records one probe at the current step."""
+        arguments = self.state, self.feed(), self.memory.get(name), self.train, self.step
+        found = self.programs.probes[name](*arguments)
+        if PROBES[name].remembers:
+            self.memory[name] = found.pop("memory")
+        for key, value in found.items():
+            dims = PROBES[name].dims.get(key) or PROBES[name].dims.get(value.ndim - 1)
+            self._records.add(f"{name}/{key}", self.step, value, dims)
+
+    def feed(self) -> Feed:
+        block = self.step // BLOCK
+        if self._feed is None or self._feed[0] != block:
+            examples, size = len(self.train.x), self.config.train.batch_size
+            rows = None
+            if size is not None and size < examples:
+                steps = range(block * BLOCK, (block + 1) * BLOCK + 1)
+                rows = np.stack(
+                    [batch_indices(seed, steps, examples, size) for seed in self._seeds]
+                )
+            self._feed = block, jax.device_put(Feed(self._members, rows))
+        return self._feed[1]
+
+    def _initial_state(self) -> State:
+        task = self.programs.task
+        own = Task(self.config, task.input_shape, task.outputs, task.classes, task.batch_size)
+
+        def of_seed(seed: int) -> State:
+            def inputs() -> jax.Array:
+                examples = len(self.train.x)
+                rows = batch_indices(seed, range(1), examples, min(examples, INIT_EXAMPLES))[0]
+                return own.batch(self.train, jnp.asarray(rows))[0]
+
+            return own.initial_state(Member(jnp.uint32(seed), jnp.zeros(())), inputs)
+
+        with jax.default_matmul_precision("highest"):
+            states = [of_seed(seed) for seed in self._seeds]
+        return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *states))
+
+    def _measure(self) -> None:
+        train = self.config.train
+        for name, every in self.config.probes.items():
+            if self._due(every):
+                self.probe(name)
+        found = {}
+        if self.test is not None and self._due(train.cadence(train.eval_every)):
+            found |= self.programs.evaluate(self.state, self.test)
+        if self._due(train.cadence(train.weights_every)):
+            found |= zip(self._names, jax.tree.leaves(self.state), strict=True)
+        for name, value in found.items():
+            self._records.add(name, self.step, value)
+
+    def _due(self, every: int) -> bool:
+        return self.step in (0, self.config.train.steps) or (every > 0 and self.step % every == 0)
+
+    def _next_stop(self) -> int:
+        train = self.config.train
+        own = map(train.cadence, (train.eval_every, train.weights_every, train.checkpoint_every))
+        cadences = (BLOCK, *own, *self.config.probes.values())
+        stops = [self.step + every - self.step % every for every in cadences if every]
+        return min(*stops, max(train.steps, self.step + 1))
+
+    def _read_metrics(self, leave: int) -> None:
+        train = self.config.train
+        while len(self._unread) > leave:
+            start, stop, metrics = self._unread.popleft()
+            steps = np.arange(start, stop)
+            values = {name: np.asarray(block)[:, : len(steps)].T for name, block in metrics.items()}
+            logged = (steps % train.log_every == 0) | (steps == train.steps)
+            for name, block in values.items():
+                self._records.extend(name, steps[logged], block[logged])
+            broken = ~np.isfinite(values["train/loss"])
+            for member in np.flatnonzero(broken.any(0)):
+                if self.diverged_at[member] is None:
+                    self.diverged_at[member] = start + int(broken[:, member].argmax())
+
+
+def _state_names(state: State) -> list[str]:
+    """A name for each leaf, in the order of `jax.tree.leaves`."""
+    prefixes = State(WEIGHTS, WEIGHTS, OPTIMIZER)
+    return [
+        prefix + path
+        for prefix, tree in zip(prefixes, state, strict=True)
+        for path in leaf_paths(tree)
+    ]
