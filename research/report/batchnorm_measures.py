@@ -83,10 +83,9 @@ def settled(curve: Curve) -> Callable[[Run], float]:
     return lambda run: quantile(second_half(curve(run)), 0.5)
 
 
-def distance_from_edge(run: Run) -> float:
-    """The factor, up or down, between 2 / rate and the settled beta within the step."""
-    share = settled(beta_within_step)(run) * run.config.optimizer.learning_rate / 2
-    return max(share, 1 / share) if share else math.inf
+def share_of_edge(run: Run) -> float:
+    """The settled beta within the step, over 2 / rate."""
+    return settled(beta_within_step)(run) * run.config.optimizer.learning_rate / 2
 
 
 def drift(run: Run, name: str) -> xr.DataArray:
@@ -136,13 +135,13 @@ def step_movement(run: Run) -> float:
     return float(movement(run, since_start=False).mean())
 
 
-def deep_over_shallow(run: Run) -> float:
-    """The movement of the deepest third of the hidden layers, over that of the first third."""
+def shallow_over_deep(run: Run) -> float:
+    """The movement of the first third of the hidden layers, over that of the last third."""
     layers = movement(run)
     if len(layers) < 2:
         raise MissingRuns("Comparing depths needs two hidden layers.")
     third = math.ceil(len(layers) / 3)
-    return float(layers[-third:].mean() / layers[:third].mean())
+    return float(layers[:third].mean() / layers[-third:].mean())
 
 
 def identity_error(run: Run) -> xr.DataArray:
