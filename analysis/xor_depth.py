@@ -194,7 +194,8 @@ def value_and_slope(name: str, x: np.ndarray) -> tuple[jax.Array, jax.Array]:
 
 
 @study.claim(
-    threshold="The final loss is within 2% of ln 2, and a point is wrong.", figure=learning
+    threshold="The final loss is within 2% of ln 2, and a point is wrong.",
+    figure=learning,
 )
 def deep_sigmoid_stays_at_chance(runs: Runs) -> Evidence:
     """The deep sigmoid net stays at chance, at loss ln 2."""

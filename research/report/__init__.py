@@ -30,13 +30,16 @@ from research.report.parts import (
 from research.report.points import record
 from research.report.study import Study
 from research.report.style import colours, legend, log_scale, note, panels, paper_style, shades
+from research.report.write import Report, Section, write_report
 from research.store.runs import Run, Runs
 
 __all__ = [
     "NOT_CONVERGED",
     "Evidence",
+    "Report",
     "Run",
     "Runs",
+    "Section",
     "Study",
     "above",
     "all_of",
@@ -70,4 +73,5 @@ __all__ = [
     "shades",
     "summary_table",
     "with_outcome",
+    "write_report",
 ]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from research.config import PATHS
 from research.report.evidence import number
 from research.store.runs import Run, Runs
 
@@ -46,6 +45,11 @@ def describe(values: Mapping[str, Any]) -> str:
     return ", ".join(words)
 
 
+def differences(runs: Runs) -> list[str]:
+    """The fields that vary, besides the seed."""
+    return [path for path in runs.varying() if path != "seed"]
+
+
 def arms(runs: Runs, *, named_by: str | None = None) -> dict[str, Runs]:
     """Every arm, by a label that tells it from the others, and starts with the field `named_by`."""
     labelled: dict[str, Runs] = {}
@@ -58,7 +62,7 @@ def arms(runs: Runs, *, named_by: str | None = None) -> dict[str, Runs]:
 
 def _arms(runs: Runs, known: dict[str, Any]) -> list[tuple[dict[str, Any], Runs]]:
     # One field at a time, so that a field which only follows from another stays out of the label.
-    paths = sorted(set(runs.varying()) - {"seed"}, key=PATHS.index)
+    paths = differences(runs)
     if not paths:
         return [(known, runs)] if runs else []
     groups = split(runs, paths[:1])

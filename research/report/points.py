@@ -22,12 +22,12 @@ def record(artist: Artist, **columns: Any) -> None:
     _recorded[artist] = columns
 
 
-def thin(*curves: np.ndarray) -> np.ndarray:
+def thin(*curves: np.ndarray, most: int = MOST_POINTS) -> np.ndarray:
     """The positions worth drawing: both ends, gaps' edges, and each stretch's two extremes."""
     length = len(curves[0])
-    if length <= MOST_POINTS:
+    if length <= most:
         return np.arange(length)
-    stretch = -(-2 * length * len(curves) // MOST_POINTS)
+    stretch = -(-2 * length * len(curves) // most)
     starts = np.arange(0, length, stretch)
     kept = [np.array([0, length - 1])]
     for curve in curves:

@@ -62,6 +62,11 @@ def shades(count: int) -> list[str]:
     return [to_hex(shade) for shade in mpl.colormaps["viridis"](np.linspace(0, 0.88, count))]
 
 
+def wrap(label: str, width: int) -> str:
+    """Breaks a label into lines, and keeps the breaks that it has."""
+    return "\n".join(textwrap.fill(line, width) for line in label.split("\n"))
+
+
 def panels(
     titles: Sequence[str] | int = 1,
     *,
@@ -90,7 +95,7 @@ def panels(
     for spare in axes[len(titles) :]:
         spare.remove()
     for i, (ax, title) in enumerate(zip(axes, titles, strict=False)):
-        ax.set_title(textwrap.fill(title, 84 // columns))
+        ax.set_title(wrap(title, 84 // columns))
         if i % columns == 0:
             ax.set_ylabel(y)
         if i + columns >= len(titles):
@@ -104,7 +109,7 @@ def legend(figure: Figure, title: str | None = None) -> None:
     entries: dict[str, Any] = {}
     for ax in figure.axes:
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
-            entries.setdefault(textwrap.fill(label, 76), handle)
+            entries.setdefault(wrap(label, 76), handle)
     if not entries:
         return
     longest = max(len(line) for label in entries for line in label.split("\n"))

@@ -1,0 +1,139 @@
+"""Runs a study's functions, each on its own, so that one that breaks loses nothing else."""
+
+import base64
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeVar
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from research.errors import MissingRuns
+from research.report.evidence import Evidence, inconclusive, number
+from research.report.files import FIGURES, Files, flatten, write_csv, write_latex
+from research.report.points import points
+from research.report.study import Claim, Exhibit, Study
+from research.report.style import finish, paper_style
+from research.store.runs import Run, Runs
+
+T = TypeVar("T")
+
+
+@dataclass
+class Judged:
+    id: str
+    claim: Claim
+    evidence: Evidence
+
+
+@dataclass
+class Shown:
+    """A figure or table as the page needs it, or the reason why it is absent."""
+
+    exhibit: Exhibit[Any]
+    stem: str
+    formats: tuple[str, ...] = ()
+    png: str = ""  # In base 64.
+    inches: tuple[float, ...] = ()
+    cells: pd.DataFrame | None = None
+    absent: str = ""
+    claims: list[Judged] = field(default_factory=list)
+
+
+@dataclass
+class Results:
+    """One study on one set of runs."""
+
+    study: Study
+    variant: str  # The values of the fields that the user swept.
+    claims: list[Judged]
+    exhibits: list[Shown]
+
+
+class _Unfinished(Run):
+    """Refuses to be read, so that only the claims and figures that need it go without."""
+
+    def __init__(self, run: Run) -> None:
+        vars(self).update(vars(run))
+
+    def _refuse(self, name: str) -> NoReturn:
+        raise MissingRuns(
+            f"The run {self.path.name} is unfinished, at step {self.step:,} of "
+            f"{self.config.train.steps:,}. Launch again to finish it."
+        )
+
+    final = series = weights = _refuse
+
+
+def finished_only(runs: Runs) -> Runs:
+    return Runs(_Unfinished(run) if run.status == "unfinished" else run for run in runs)
+
+
+@dataclass
+class Analyst:
+    files: Files
+    errors: list[str] = field(default_factory=list)
+
+    def analyse(self, study: Study, runs: Runs, name: str, variant: str = "") -> Results:
+        place = f"{name}[{variant}]" if variant else name
+        claims = [self._judge(f"{place}/{claim.id}", claim, runs) for claim in study.claims]
+
+        def show(exhibit: Exhibit[T], save: Callable[[Shown, T], None]) -> Shown:
+            shown = Shown(exhibit, self.files.stem(FIGURES, name, variant, exhibit.name))
+            what = f"{place}/{exhibit.name}"
+            shown.absent = self.attempt(what, lambda: save(shown, exhibit.make(runs))) or ""
+            if shown.absent:
+                self.files.disown(shown.stem)
+            return shown
+
+        with paper_style():
+            figures = [show(figure, self._save_figure) for figure in study.figures]
+        for shown in figures:
+            shown.claims = [j for j in claims if j.claim.figure == shown.exhibit.name]
+        tables = [show(table, self._save_table) for table in study.tables]
+        return Results(study, variant, claims, figures + tables)
+
+    def attempt(self, what: str, action: Callable[[], T]) -> T | str:
+        """The action's result, or why there is none."""
+        try:
+            return action()
+        except MissingRuns as missing:
+            return str(missing)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            ours = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+            problem = f"{type(error).__name__}: {error} ({ours[-1].filename}:{ours[-1].lineno})"
+            self.errors.append(f"{what}: {problem}")
+            return f"The analysis raised {problem}"
+
+    def _judge(self, id: str, claim: Claim, runs: Runs) -> Judged:
+        found = self.attempt(id, lambda: _expect(Evidence, claim.judge(runs)))
+        return Judged(id, claim, inconclusive(found) if isinstance(found, str) else found)
+
+    def _save_figure(self, shown: Shown, figure: Figure) -> None:
+        finish(_expect(Figure, figure))
+        png, pdf, csv = (self.files.path(f"{shown.stem}.{kind}") for kind in ("png", "pdf", "csv"))
+        figure.savefig(png)
+        figure.savefig(pdf, metadata={"Title": shown.exhibit.title, "CreationDate": None})
+        write_csv(csv, points(figure))
+        shown.png = base64.b64encode(png.read_bytes()).decode()
+        shown.inches, shown.formats = tuple(figure.get_size_inches()), ("pdf", "png", "csv")
+
+    def _save_table(self, shown: Shown, table: pd.DataFrame) -> None:
+        table = flatten(_expect(pd.DataFrame, table))
+        shown.cells, shown.formats = table.map(_cell), ("csv", "tex")
+        write_csv(self.files.path(f"{shown.stem}.csv"), table)
+        write_latex(self.files.path(f"{shown.stem}.tex"), shown.cells)
+
+
+def _expect(kind: type[T], value: object) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"the function returned {type(value).__name__}, not {kind.__name__}")
+    return value
+
+
+def _cell(value: Any) -> str:
+    if pd.isna(value) is True:
+        return ""
+    return number(value) if isinstance(value, float) else str(value)
