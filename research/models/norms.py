@@ -1,14 +1,13 @@
-"""Normalizations. Units are on the last axis, and examples on the one before it."""
+"""Normalizations. Units are on the last axis, and examples on the one before it.
+
+A new norm is one function, from values and axes to their centre and spread, and a line in `NORMS`.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
-
-from research.models.noise import add_noise, dropout
-
-__all__ = ["EPSILON", "NORMS", "Norm", "add_noise", "dropout", "normalize"]
+from jax import Array, lax
 
 EPSILON = 1e-5
 
@@ -17,7 +16,13 @@ Moments = tuple[Array, Array]
 
 
 class Norm(NamedTuple):
-    """How a layer normalizes its output."""
+    """How a layer normalizes its output.
+
+    Attributes:
+        moments: The centre and spread over the given axes, which are kept. None for no norm.
+        per_example: Whether each example has its own moments, rather than each unit.
+        noisy: Whether the layer then calls `noise.add_noise`.
+    """
 
     moments: Callable[[Array, Axes], Moments] | None
     per_example: bool = False
@@ -25,20 +30,33 @@ class Norm(NamedTuple):
 
 
 def standard_moments(y: Array, axes: Axes) -> Moments:
+    """The mean and standard deviation."""
     centre = y.mean(axes, keepdims=True)
-    return centre, jnp.sqrt(jnp.square(y - centre).mean(axes, keepdims=True) + EPSILON)
+    # Centring first keeps the variance accurate far from 0. Centring on a constant saves the
+    # backward pass a reduction; the last term is 0, and keeps second derivatives exact.
+    fixed = lax.stop_gradient(centre)
+    variance = jnp.square(y - fixed).mean(axes, keepdims=True) - jnp.square(centre - fixed)
+    return centre, _root(variance)
 
 
 def l1_moments(y: Array, axes: Axes) -> Moments:
-    return y.mean(axes, keepdims=True), jnp.abs(y).mean(axes, keepdims=True) + EPSILON
+    """The mean, and the mean of |y| before centring."""
+    return y.mean(axes, keepdims=True), _root(jnp.abs(y).mean(axes, keepdims=True) ** 2)
 
 
 def l2_moments(y: Array, axes: Axes) -> Moments:
-    return y.mean(axes, keepdims=True), jnp.sqrt(jnp.square(y).mean(axes, keepdims=True) + EPSILON)
+    """The mean, and the root mean square before centring."""
+    return y.mean(axes, keepdims=True), _root(jnp.square(y).mean(axes, keepdims=True))
 
 
 def linf_moments(y: Array, axes: Axes) -> Moments:
-    return y.mean(axes, keepdims=True), jnp.abs(y).max(axes, keepdims=True) + EPSILON
+    """The mean, and the largest |y| before centring."""
+    return y.mean(axes, keepdims=True), _root(jnp.abs(y).max(axes, keepdims=True) ** 2)
+
+
+def _root(squared_spread: Array) -> Array:
+    """Gives every spread the same floor, so that a constant unit has finite gradients."""
+    return jnp.sqrt(squared_spread + EPSILON)
 
 
 NORMS = {
@@ -54,14 +72,36 @@ NORMS = {
 
 
 def normalize(
-    norm: Norm, y: Array, scale: Array, offset: Array, running: Moments | None = None
+    norm: Norm,
+    y: Array,
+    scale: Array,
+    offset: Array,
+    running: Moments | None = None,
+    pool: Callable[[Array], Array] | None = None,
 ) -> tuple[Array, Moments]:
-    """Returns the normalized `y`, and the centre and spread that were used."""
+    """Computes scale (y - centre) / spread + offset.
+
+    Args:
+        norm: A norm that has moments.
+        y: Dense values (example, unit), or maps (height, width, example, unit).
+        scale: One factor per unit.
+        offset: One shift per unit.
+        running: Per-unit moments to use in place of the batch's. A per-example norm ignores them.
+        pool: A maximum over positions, to apply to the output. Passing it here is faster than
+            calling it afterwards, because the scaling and its gradient see only pooled values.
+
+    Returns:
+        The output, and the centre and spread that were used, as vectors.
+    """
     if norm.moments is None:
         raise ValueError("This norm has no moments to normalize by.")
-    kept = y.ndim - (2 if norm.per_example else 1)
     if running is None or norm.per_example:
-        centre, spread = norm.moments(y, tuple(a for a in range(y.ndim) if a != kept))
+        kept = y.ndim - (2 if norm.per_example else 1)
+        centre, spread = norm.moments(y, tuple(axis for axis in range(y.ndim) if axis != kept))
     else:
         centre, spread = running
+    if pool is not None:
+        # Under a negative scale, the largest output comes from the smallest input.
+        sign = jnp.where(scale < 0, -1, 1).astype(y.dtype)
+        y = sign * pool(sign * y)
     return (y - centre) * (scale / spread) + offset, (centre.ravel(), spread.ravel())
