@@ -108,8 +108,8 @@ def test_an_all_zero_relu_net_breaks_down_cleanly():
         logits = jax.nn.relu(batch[0] @ params[0]) @ params[1] + params[2]
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
-    params = [np.zeros(shape, np.float32) for shape in [(2, 4), (4, 10), (10,)]]
-    batch = np.ones((10, 2), np.float32), np.arange(10)
+    params = [np.zeros(shape, np.float32) for shape in [(15, 2), (2, 10), (10,)]]
+    batch = np.ones((10, 15), np.float32), np.arange(10)
     result = sharpness(loss, params, batch=batch)
     assert result.value == pytest.approx(0.1, rel=1e-5) and result.converged
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))

@@ -23,7 +23,8 @@ State = TypeVar("State")
 
 def full_precision() -> AbstractContextManager[Any]:
     """Full float32 products, unless the caller has stated a precision."""
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+    stated = jax.config.values["jax_default_matmul_precision"]
+    return jax.default_matmul_precision(stated or "highest")
 
 
 def compiled(piece: Callable[..., Any], loss: Loss, batch: Any) -> Callable[..., Any]:
@@ -104,10 +105,10 @@ def map_rows(function: Callable[[Array], PyTree], rows: Array) -> PyTree:
     if _under_jit():
         return jax.lax.map(function, rows)
     results = [jax.block_until_ready(function(row)) for row in rows]
-    return jax.tree.map(lambda *values: stack(values), *results)
+    return jax.tree.map(lambda *values: stack_many(values), *results)
 
 
-def stack(values: Sequence[Array]) -> Array:
+def stack_many(values: Sequence[Array]) -> Array:
     """`jnp.stack`, without compiling a program that has thousands of inputs."""
     return jnp.stack(values) if is_traced(values[0]) else jnp.asarray(np.stack(values))
 

@@ -91,12 +91,15 @@ def random_signs(key: PRNGKeyArray, like: Vector) -> Vector:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _begin(plan: _Plan, start: Vector, key: PRNGKeyArray) -> _Krylov:
-    rows, zero = plan.capacity + plan.top_k, jnp.zeros((), jnp.int32)
-    basis = jnp.zeros((rows, plan.n), start.dtype)
-    for row in range(plan.top_k):
-        key, draw = jax.random.split(key)
-        basis = basis.at[row].set(_orthonormalize(start, basis, row, draw)[0])
-    return _Krylov(basis, jnp.zeros((rows, rows), start.dtype), zero, zero, key)
+    rows, zero = plan.capacity + plan.top_k, jnp.zeros((), int)
+    keys = jax.random.split(key, 1 + plan.top_k)
+
+    def add_row(row: Array, basis: Array) -> Array:
+        guess = jnp.where(row == 0, start, 0)
+        return basis.at[row].set(_orthonormalize(guess, basis, row, keys[row])[0])
+
+    basis = jax.lax.fori_loop(0, plan.top_k, add_row, jnp.zeros((rows, plan.n), start.dtype))
+    return _Krylov(basis, jnp.zeros((rows, rows), start.dtype), zero, zero, keys[-1])
 
 
 @jax.jit
@@ -122,7 +125,7 @@ def _extend(plan: _Plan, krylov: _Krylov, product: Vector) -> _Krylov:
 
 
 def _orthonormalize(
-    vector: Vector, basis: Array, count: int | Array, key: PRNGKeyArray
+    vector: Vector, basis: Array, count: Array, key: PRNGKeyArray
 ) -> tuple[Vector, Array]:
     """A new row for `basis[:count]`, and the coordinates of `vector` once that is appended."""
 

@@ -157,7 +157,8 @@ def unflatten(vectors: Float[Array, "*stack n"], like: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(like)
     ends = list(itertools.accumulate(leaf.size for leaf in leaves))
     parts = jnp.split(vectors, ends[:-1], axis=-1)
-    return structure.unflatten(
+    shaped = [
         part.reshape(vectors.shape[:-1] + leaf.shape).astype(leaf.dtype)
         for part, leaf in zip(parts, leaves, strict=True)
-    )
+    ]
+    return jax.tree.unflatten(structure, shaped)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, Scalar
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from research.errors import InputError
 from research.probes.chunks import (
@@ -21,7 +21,7 @@ from research.probes.chunks import (
     is_traced,
     map_rows,
     mean_over_chunks,
-    stack,
+    stack_many,
 )
 from research.probes.common import Loss, map_points, norm, slow_in_loops
 from research.probes.sharpness import flatten, unflatten
@@ -67,7 +67,7 @@ def filter_normalized_direction(params: PyTree, key: PRNGKeyArray) -> PyTree:
         )
 
     leaves, structure = jax.tree.flatten(params)
-    return structure.unflatten(map(draw, jax.random.split(key, len(leaves)), leaves))
+    return jax.tree.unflatten(structure, map(draw, jax.random.split(key, len(leaves)), leaves))
 
 
 def loss_surface(
@@ -149,7 +149,7 @@ def trajectory_plane(
     count, axis = len(states), _symmetric_axis(points)
     if count < 2 or loss_every < 1:
         raise InputError(
-            f"A trajectory needs 2 or more states, and a positive loss_every. "
+            "A trajectory needs 2 or more states, and a positive loss_every. "
             f"Got {count} and {loss_every}."
         )
     last = states[count - 1]
@@ -173,7 +173,7 @@ def trajectory_plane(
         surface=_surface(loss, last, directions, x, y, batch, chunk_size),
         explained=explained,
         path=path,
-        path_loss=stack(losses),
+        path_loss=stack_many(losses),
         path_index=jnp.asarray(np.array(index)),
     )
 
@@ -205,13 +205,15 @@ def _absorb(
     sketch: Array, mean: Array, variance: Scalar, seen: float, block: Array
 ) -> tuple[Array, Array, Scalar]:
     """One step of incremental PCA. The sketch's rows are components times singular values."""
-    centre, share = block.mean(axis=0), len(block) / (seen + len(block))
+    centre = jnp.full_like(block[:, 0], 1 / len(block)) @ block  # Faster than `mean` on CPU.
+    share = len(block) / (seen + len(block))
     # Scatter about the new mean is that about each part's own, plus one row for their distance.
     shift = jnp.sqrt(seen * share) * (centre - mean)
-    new = jnp.concatenate([block - centre[None], shift[None]])
-    rows = jnp.concatenate([sketch, new])
-    largest = jnp.linalg.eigh(rows @ rows.T)[1][:, ::-1][:, : len(sketch)]
-    return largest.T @ rows, mean + share * (centre - mean), variance + jnp.square(new).sum()
+    rows = jnp.concatenate([sketch, block - centre[None], shift[None]])
+    gram = rows @ rows.T
+    largest = jnp.linalg.eigh(gram)[1].T[::-1][: len(sketch)]
+    added = gram.diagonal()[len(sketch) :].sum()
+    return largest @ rows, mean + share * (centre - mean), variance + added
 
 
 @jax.jit
