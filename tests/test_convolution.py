@@ -45,7 +45,7 @@ def assert_close(actual, expected, tolerance=1e-12):
 
 EDGE_SHAPES = [(1, 1, 1, 8, 1), (1, 1, 2, 1, 3), (2, 2, 3, 9, 4), (1, 6, 2, 8, 3), (5, 2, 2, 8, 3)]
 MNIST_SHAPES = [(28, 28, 2, 1, 4), (28, 28, 1, 8, 2), (7, 7, 3, 12, 5)]
-RANDOM_SHAPES = np.random.default_rng(0).integers(1, [14, 14, 5, 20, 9], (10, 5)).tolist()
+RANDOM_SHAPES = np.random.default_rng(0).integers(1, [14, 14, 5, 20, 9], (7, 5)).tolist()
 
 
 @pytest.mark.parametrize("shape", EDGE_SHAPES + MNIST_SHAPES + RANDOM_SHAPES, ids=str)

@@ -42,7 +42,7 @@ def dropout(x: Array, rate: float, key: Array | None) -> Array:
 
 
 def _normal(seeds: Array, shape: Shape, dtype: DTypeLike) -> Array:
-    """Standard normal draws, to within 0.002 in the distribution function.
+    """Standard normal draws, to within 0.003 in the distribution function.
 
     They are the sum of 32 coin flips and a uniform. The exact `erf_inv`, once XLA has fused it
     into the backward pass, is not vectorized, and makes a step several times slower.
