@@ -3,4 +3,11 @@
 python launch.py
 """
 
-STUDIES = ("zero_init", "xor_depth", "batchnorm_dln", "batchnorm_vgg")
+STUDIES = (
+    "zero_init",
+    "xor_depth",
+    "batchnorm_dln",
+    "batchnorm_vgg",
+    "init_activation",
+    "landscape",
+)

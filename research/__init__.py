@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "config": ("RunConfig", "Scale"),
     "errors": ("InputError", "MissingRuns"),
+    "afterwards": ("replay",),
     "store.workdir": ("load",),
     "store.runs": ("Run", "Runs"),
     "probes.drift": ("gradient_drift",),

@@ -15,7 +15,7 @@ from absl import flags, logging
 
 from research import studies
 from research.config import RunConfig, Scale
-from research.errors import InputError
+from research.errors import InputError, lookup
 
 USAGE_ERROR = 2
 
@@ -28,6 +28,7 @@ def define_flags() -> flags.FlagValues:
     flags.DEFINE_string("workdir", None, "Where runs go: runs/NAME. Run again to resume.", **into)
     flags.DEFINE_multi_string("set", [], "path=value: overrides a field in every run.", **into)
     flags.DEFINE_multi_string("sweep", [], "path=a,b,c: adds or replaces an axis.", **into)
+    flags.DEFINE_multi_string("probe", [], "A probe to take at stored runs' saved steps.", **into)
     flags.DEFINE_string("data_dir", None, "Where data sets are, or are downloaded to.", **into)
     flags.DEFINE_bool("list", False, "Show the studies, fields and choices.", **into)
     flags.DEFINE_bool("dry_run", False, "Show the runs and their disk use.", **into)
@@ -81,14 +82,16 @@ def _run(given: flags.FlagValues) -> int:
         for config in configs:
             check_names(config)
 
-    from research import launcher
+    from research import afterwards, launcher
 
+    for name in given.probe:
+        lookup("probe", name, afterwards.ALL_PROBES)
     logging.set_verbosity(logging.ERROR)  # Orbax warns at every save of plain NumPy arrays.
     if given.analyze_only:
-        return launcher.analyze(workdir)
+        return launcher.analyze(workdir, given.probe, data_dir)
     if given.dry_run:
         return launcher.dry_run(chosen, workdir, data_dir)
-    return launcher.launch(chosen, given.scale, overrides, workdir, data_dir)
+    return launcher.launch(chosen, given.scale, overrides, given.probe, workdir, data_dir)
 
 
 def _list() -> None:

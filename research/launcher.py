@@ -13,11 +13,13 @@ import jax
 from rich.filesize import decimal
 
 from research import terminal
+from research.afterwards import Replay
 from research.config import RunConfig, Scale, varying
 from research.data import default_data_dir
 from research.errors import InputError
 from research.plan import PlannedRun, Planner
 from research.store import workdir as store
+from research.store.folder import exclusive
 from research.studies import Overrides, StudyFile, open_studies
 from research.sweep import Job, Sweep
 
@@ -34,25 +36,28 @@ def dry_run(studies: Studies, workdir: Path, data_dir: Path | None) -> int:
         arms: dict[tuple[str, ...], list[PlannedRun]] = {}
         for run in runs:
             arms.setdefault(tuple(str(run.config.get(p)) for p in paths), []).append(run)
-        rows = [
-            (*arm, len(seeds), seeds[0].config.train.steps, f"{seeds[0].task.parameters:,}")
-            + (decimal(sum(run.disk_bytes for run in seeds)),)
-            for arm, seeds in arms.items()
-        ]
+        rows = []
+        for arm, seeds in arms.items():
+            steps, parameters = seeds[0].config.train.steps, seeds[0].task.parameters
+            disk = decimal(sum(run.disk_bytes for run in seeds))
+            rows.append((*arm, len(seeds), f"{steps:,}", f"{parameters:,}", disk))
         terminal.print_table(study.name, [*paths, "seeds", "steps", "parameters", "disk"], rows)
-    runs_left = sum(len(job.configs) for job in sweep.jobs)
-    print(
-        f"{runs_left} runs to train into {workdir}: {decimal(_bytes(sweep.jobs))} before compression."
-    )
+    left, disk = sum(len(job.configs) for job in sweep.jobs), decimal(_bytes(sweep.jobs))
+    print(f"{left} runs to train into {workdir}: {disk} before compression.")
     return 0
 
 
 def launch(
-    studies: Studies, scale: Scale, overrides: Overrides, workdir: Path, data_dir: Path | None
+    studies: Studies,
+    scale: Scale,
+    overrides: Overrides,
+    probes: Sequence[str],
+    workdir: Path,
+    data_dir: Path | None,
 ) -> int:
     planner = Planner(data_dir)
     planned = [planner.plan(configs, study.code_digest) for study, configs in studies]
-    with store.claim(workdir):
+    with exclusive(workdir):
         sweep = Sweep(workdir)
         entries = [
             {
@@ -78,14 +83,38 @@ def launch(
         if sweep.stopping.is_set():
             print("Stopped, and saved. The same command goes on from here.")
             return INTERRUPTED
-        return max(_report(workdir, {study.name: study for study, _ in studies}), bool(failed))
+        opened = {study.name: study for study, _ in studies}
+        _probe_afterwards(workdir, opened, probes, planner)
+        return max(_report(workdir, opened), bool(failed))
 
 
-def analyze(workdir: Path) -> int:
+def analyze(workdir: Path, probes: Sequence[str], data_dir: Path | None) -> int:
     if not store.last_launch(workdir):
         raise InputError(f"Nothing was launched into {workdir}. Run without --analyze_only first.")
-    with store.claim(workdir):
-        return _report(workdir, {})
+    with exclusive(workdir):
+        entries = store.last_launch(workdir)
+        opened = {entry["name"]: open_studies(entry["config"])[0] for entry in entries}
+        if probes:
+            _cache_compilations()
+            _probe_afterwards(workdir, opened, probes, Planner(data_dir))
+        return _report(workdir, opened)
+
+
+def _probe_afterwards(
+    workdir: Path, opened: Mapping[str, StudyFile], probes: Sequence[str], planner: Planner
+) -> None:
+    for entry, runs in store.launched_runs(workdir):
+        study = opened[entry["name"]]
+        for run in runs:
+            names = [*study.afterwards(run.config), *probes]
+            if not names or not run.folder.manifest["done"]:
+                continue
+            if run.folder.manifest["code_digest"] != study.code_digest:
+                raise InputError(f"{study.path} has changed since it was launched. Train again.")
+            print(f"Probing {run.path.name}: {', '.join(names)}", flush=True)
+            replay = Replay(run, planner)
+            for name in names:
+                replay.probe(name)
 
 
 def _report(workdir: Path, opened: Mapping[str, StudyFile]) -> int:
@@ -93,9 +122,8 @@ def _report(workdir: Path, opened: Mapping[str, StudyFile]) -> int:
 
     sections = []
     for entry, runs in store.launched_runs(workdir):
-        study = opened.get(entry["name"]) or open_studies(entry["config"])[0]
         settings = entry["scale"], entry["overrides"], entry["swept"]
-        sections.append(Section(entry["name"], study.analysis(), runs, *settings))
+        sections.append(Section(entry["name"], opened[entry["name"]].analysis(), runs, *settings))
     report = write_report(workdir, sections)
     for section in sections:
         table = summary_table(section.runs)

@@ -33,7 +33,7 @@ SCHEDULES: dict[str, Callable[[OptimizerConfig, int], optax.Schedule]] = {
 }
 
 
-def rate_multiple(config: OptimizerConfig, steps: int, step: Array) -> Array:
+def rate_multiple(config: OptimizerConfig, steps: int, step: int | Array) -> Array:
     """The schedule, times a linear ramp over the warm-up steps."""
     ramp = jnp.minimum(1, (step + 1) / config.warmup_steps) if config.warmup_steps else 1
     return jnp.asarray(ramp * SCHEDULES[config.schedule](config, steps)(step))

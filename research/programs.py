@@ -15,7 +15,7 @@ from jaxtyping import Array, PyTree
 
 from research.data.batches import Split
 from research.measurements import PROBES
-from research.step import AUGMENTATION, Batch, Member, State, Step, Task
+from research.step import AUGMENTATION, Batch, Member, Number, State, Step, Task
 
 BLOCK = 500  # The most steps in one call.
 EVALUATION_BATCH = 250
@@ -26,6 +26,19 @@ class Feed(NamedTuple):
 
     member: Member
     rows: Array | None  # (step in the block, example), with one step more; None is all examples.
+
+
+def batch_source(task: Task, feed: Feed, data: Split, start: Number) -> Callable[[Number], Batch]:
+    """The batch of each step in the block that holds `start`."""
+    if feed.rows is None and not task.config.data.augment:
+        whole = task.batch(data, None)
+        return lambda number: whole
+
+    def batch_at(number: Number) -> Batch:
+        rows = None if feed.rows is None else feed.rows[number - start + start % BLOCK]
+        return task.batch(data, rows, feed.member.key(AUGMENTATION, number))
+
+    return batch_at
 
 
 class Programs:
@@ -41,7 +54,7 @@ class Programs:
         self, state: State, feed: Feed, data: Split, start: Array, stop: Array
     ) -> tuple[State, dict[str, Array]]:
         """Takes steps `start` to `stop`, within one block, and gives metrics from `start` on."""
-        batch_at = self._batches(feed, data, start)
+        batch_at = batch_source(self.task, feed, data, start)
 
         def take(number: Array, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
             state, metrics = Step(self.task, feed.member, carry[0], number, batch_at).take()
@@ -53,7 +66,7 @@ class Programs:
     def _probe(
         self, name: str, state: State, feed: Feed, memory: PyTree, data: Split, number: Array
     ) -> dict[str, PyTree]:
-        batch_at = self._batches(feed, data, number)
+        batch_at = batch_source(self.task, feed, data, number)
         step = Step(self.task, feed.member, state, number, batch_at, memory)
         return dict(PROBES[name].measure(step))
 
@@ -70,17 +83,6 @@ class Programs:
         losses, correct = (scores.ravel()[:count] for scores in jax.lax.map(score, rows))
         accuracy = {} if self.task.classes is None else {"test/accuracy": correct.mean()}
         return {"test/loss": criterion.total(losses), **accuracy}
-
-    def _batches(self, feed: Feed, data: Split, start: Array) -> Callable[[Array], Batch]:
-        if feed.rows is None and not self.task.config.data.augment:
-            whole = self.task.batch(data, None)
-            return lambda number: whole
-
-        def batch_at(number: Array) -> Batch:
-            rows = None if feed.rows is None else feed.rows[number - start + start % BLOCK]
-            return self.task.batch(data, rows, feed.member.key(AUGMENTATION, number))
-
-        return batch_at
 
     def _compile(self, function: Callable[..., PyTree], own: int) -> Callable[..., PyTree]:
         """`function` for all members at once. Each has its own first `own` arguments."""

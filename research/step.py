@@ -20,6 +20,7 @@ from research.models.network import Network, Tap, untapped
 from research.optimizers import make_optimizer, rate_multiple
 
 Batch = tuple[Array, Array]  # Scaled inputs, and (example, output) targets.
+Number = int | Array  # Of a step.
 INIT, NOISE, AUGMENTATION, DIRECTIONS = range(4)  # A seed's independent streams.
 
 
@@ -35,7 +36,7 @@ class Member(NamedTuple):
     seed: Array
     learning_rate: Array
 
-    def key(self, stream: int, step: Array | int = 0) -> PRNGKeyArray:
+    def key(self, stream: int, step: Number = 0) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), stream), step)
 
 
@@ -127,8 +128,8 @@ class Step:
     task: Task
     member: Member
     state: State
-    number: Array
-    batch_at: Callable[[Array], Batch]
+    number: Number
+    batch_at: Callable[[Number], Batch]
     memory: PyTree = None  # What a probe that remembers left at its last call.
 
     @property

@@ -62,6 +62,10 @@ class StudyFile:
             )
         return configs
 
+    def afterwards(self, run: RunConfig) -> Sequence[str]:
+        """The probes to take of a run once it is stored."""
+        return self.module.afterwards(run) if hasattr(self.module, "afterwards") else ()
+
     def analysis(self) -> Any:
         """The file's own `study`, or that of its namesake in ../analysis, or None."""
         namesake = self.path.parent.parent / "analysis" / self.path.name

@@ -51,10 +51,11 @@ class Sweep:
         self.workdir = workdir
         self.jobs: list[Job] = []
         self.stopping = threading.Event()  # Set it, and every job saves and returns.
-        self._folders = {folder.path.name: folder for folder in store.folders(workdir)}
+        folders = {folder.path.name: folder for folder in store.folders(workdir)}
+        self._unfinished = {name: f for name, f in folders.items() if not f.manifest["done"]}
         self._places = {
             identity: (name, member)
-            for name, folder in self._folders.items()
+            for name, folder in folders.items()
             for member, identity in enumerate(folder.identities())
         }
         self._programs: dict[Any, Programs] = {}
@@ -66,10 +67,9 @@ class Sweep:
             if run.identity not in self._places:
                 arm = _key(run.config.set(seed=0)) if run.task.is_tiny else run.identity
                 arms.setdefault(arm, {})[run.identity] = run
-            elif folder := self._folders.pop(self._places[run.identity][0], None):
-                if not folder.manifest["done"]:
-                    step = folder.manifest["step"]
-                    self.jobs.append(Job(run, folder.configs, folder.path, folder, step))
+            elif folder := self._unfinished.pop(self._places[run.identity][0], None):
+                step = folder.manifest["step"]
+                self.jobs.append(Job(run, folder.configs, folder.path, folder, step))
         named = [path for path in varying(run.config for run in runs) if path != "seed"]
         for arm in arms.values():
             seeds = list(arm.values())

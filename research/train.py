@@ -41,8 +41,7 @@ class Trainer:
         self._members = Member(np.array(self._seeds, np.uint32), np.array(rates))
         self.state = self._initial_state()
         self._names = _state_names(self.state)
-        blank = jax.tree.map(np.zeros_like, self.state.params)
-        self.memory = {name: blank for name in self.config.probes if PROBES[name].remembers}
+        self.memory = {name: self._blank() for name in self.config.probes if PROBES[name].remembers}
 
     def chunks(self) -> Iterator[None]:
         """Yields after each chunk, when `collect` and `checkpoint` describe the same step."""
@@ -85,6 +84,8 @@ class Trainer:
 
     def probe(self, name: str) -> None:
         """Records one probe at the current step."""
+        if PROBES[name].remembers and name not in self.memory:
+            self.memory[name] = self._blank()
         arguments = self.state, self.feed(), self.memory.get(name), self.train, self.step
         found = self.programs.probes[name](*arguments)
         if PROBES[name].remembers:
@@ -105,6 +106,9 @@ class Trainer:
                 )
             self._feed = block, jax.device_put(Feed(self._members, rows))
         return self._feed[1]
+
+    def _blank(self) -> PyTree:
+        return jax.tree.map(jnp.zeros_like, self.state.params)
 
     def _initial_state(self) -> State:
         task = self.programs.task

@@ -3,7 +3,6 @@
 import ast
 import dataclasses
 import functools
-import math
 import numbers
 import os
 import types
@@ -73,9 +72,9 @@ def conform(value: Any, kind: Any, path: str) -> Any:
         return kind(**value)
     if (kind is types.NoneType and value is None) or (kind is bool and value in (0, 1)):
         return value if value is None else bool(value)
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
-        if kind is float or (kind is int and float(value).is_integer()):
-            return kind(value)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if kind in (int, float) and is_number and abs(value) < 1e300 and kind(value) == value:
+        return kind(value)
     expected = _EXPECTED.get(kind, "a mapping, set one key at a time as in probes.drift=50")
     raise InputError(f"{path} must be {expected}, but is {value!r}.")
 

@@ -4,15 +4,17 @@
 A reader therefore sees a whole state whenever a writer is at work, or was killed.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
 from research.config import RunConfig
@@ -49,12 +51,33 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     draft.replace(path)
 
 
+@contextlib.contextmanager
+def exclusive(directory: Path) -> Iterator[None]:
+    """Creates a directory, and keeps other writers out of it."""
+    lock = filelock.FileLock(directory / ".lock", blocking=False)
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"Another launch is using {directory}. Wait for it, or choose another --workdir."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {directory}: {error.strerror}. Choose another --workdir."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class Folder:
     def __init__(self, path: Path, manifest: dict[str, Any] | None = None) -> None:
         self.path = path
         self.manifest = manifest or read_json(path / MANIFEST)
         self.configs = [RunConfig.from_dict(fields) for fields in self.manifest["configs"]]
-        self._series: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._series: dict[str, list[np.ndarray]] = {}
 
     @classmethod
     def create(cls, path: Path, configs: Sequence[RunConfig], **facts: Any) -> "Folder":
@@ -82,16 +105,23 @@ class Folder:
         self, tracks: Mapping[str, Track], state: Mapping[str, np.ndarray], **progress: Any
     ) -> None:
         """Saves what was measured since the last call, and the state to go on from."""
-        number = f"{len(self.manifest['segments']):06d}"
-        checkpoint = f"checkpoint_{number}"
+        checkpoint = f"checkpoint_{len(self.manifest['segments']):06d}"
         arrays.save(self.path / checkpoint, state)
-        self.add_segment(f"segment_{number}", tracks, checkpoint=checkpoint, **progress)
+        self._add_segment(tracks, checkpoint=checkpoint, **progress)
         for stale in self.path.glob("checkpoint_*"):
             if stale.name != checkpoint:
                 shutil.rmtree(stale)
 
-    def add_segment(self, name: str, tracks: Mapping[str, Track], **changes: Any) -> None:
-        content, axes = {}, {}
+    def add_for_member(self, member: int, tracks: Mapping[str, Track]) -> None:
+        """Saves series that were measured afterwards, for one member alone."""
+        with exclusive(self.path):
+            self.manifest = read_json(self.path / MANIFEST)
+            if not self.manifest["done"]:  # Its trainer would overwrite the manifest.
+                raise InputError(f"{self.path} is unfinished. Launch it again to finish it first.")
+            self._add_segment({f"{key}@{member}": track for key, track in tracks.items()})
+
+    def _add_segment(self, tracks: Mapping[str, Track], **changes: Any) -> None:
+        name, content, axes = f"segment_{len(self.manifest['segments']):06d}", {}, {}
         for key, track in tracks.items():
             # Flat, so that a chunk holds whole rows of a kernel, and equal units compress.
             content[f"{key}/values"] = track.values.reshape(*track.values.shape[:2], -1)
@@ -99,20 +129,24 @@ class Folder:
             axes[key] = {"dims": track.dims, "shape": track.values.shape[2:]}
         if content:
             arrays.save(self.path / name, content)
-        self.update(
-            segments={**self.manifest["segments"], name: list(tracks)},
-            tracks={**self.manifest["tracks"], **axes},
+        manifest = {
+            **self.manifest,
             **changes,
-        )
-
-    def update(self, **changes: Any) -> None:
-        manifest = {**self.manifest, **changes}
+            "segments": {**self.manifest["segments"], name: list(tracks)},
+            "tracks": {**self.manifest["tracks"], **axes},
+        }
         write_json(self.path / MANIFEST, manifest)
         self.manifest = manifest
         self._series.clear()
 
     def restore(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         return {name: arrays.read(self.path / self.manifest["checkpoint"], name) for name in names}
+
+    def tracks(self, member: int) -> dict[str, Any]:
+        """The axes of each track that a member has, be it shared or its own."""
+        found = self.manifest["tracks"].items()
+        named = ((key.removesuffix(f"@{member}"), axes) for key, axes in found)
+        return {key: axes for key, axes in named if "@" not in key}
 
     def open_track(self, key: str, part: str) -> list[Any]:
         """The "steps" or the "values" of a track in each segment that has it, all unread."""
@@ -124,8 +158,14 @@ class Folder:
         reading = [store.read() for store in self.open_track(key, part)]
         return np.concatenate([future.result() for future in reading])
 
-    def series(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        """Steps and (step, member, value) values, read once for all members."""
-        if key not in self._series:
-            self._series[key] = self.read_track(key, "steps"), self.read_track(key, "values")
-        return self._series[key]
+    def series(self, key: str, member: int) -> tuple[np.ndarray, np.ndarray]:
+        """One member's steps in order, and its (step, value) values."""
+        parts = []
+        for track, column in ((key, member), (f"{key}@{member}", 0)):
+            if track in self.manifest["tracks"]:
+                if track not in self._series:  # What members share is read once for all.
+                    self._series[track] = [self.read_track(track, p) for p in ("steps", "values")]
+                parts.append((self._series[track][0], self._series[track][1][:, column]))
+        steps, values = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(steps, kind="stable")
+        return steps[order], values[order]

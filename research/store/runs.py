@@ -15,7 +15,7 @@ from research.records import OPTIMIZER, WEIGHTS
 from research.store.folder import Folder
 from research.store.trajectory import Trajectory
 
-_IN_EVALUATION_MODE = ("test/", "surface/", "trajectory/")
+_IN_EVALUATION_MODE = ("test/", "surface/")
 
 
 class DataFacts(NamedTuple):
@@ -58,7 +58,7 @@ class Run:
 
     @property
     def series_names(self) -> list[str]:
-        tracks = self.folder.manifest["tracks"]
+        tracks = self.folder.tracks(self.member)
         return [key for key in tracks if not key.startswith((WEIGHTS, OPTIMIZER))]
 
     @property
@@ -89,7 +89,7 @@ class Run:
     def series(self, name: str) -> xr.DataArray:
         """A measured quantity over `step`. Step s is measured before update s is applied."""
         steps, values = self._read(name)
-        dims = self.folder.manifest["tracks"][name]["dims"]
+        dims = self.folder.tracks(self.member)[name]["dims"]
         known = {"layer": self.layers, "size": list(self.config.probe_options.step_sizes)}
         coords = {"step": steps, **{dim: known[dim] for dim in dims if dim in known}}
         attrs = {
@@ -116,10 +116,10 @@ class Run:
     def _read(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         if name not in self.series_names:
             raise MissingRuns(str(unknown("series", name, self.series_names)))
-        steps, values = self.folder.series(name)
+        steps, values = self.folder.series(name, self.member)
         kept = steps <= self.step
-        shape = self.folder.manifest["tracks"][name]["shape"]
-        return steps[kept], values[kept, self.member].reshape(-1, *shape)
+        shape = self.folder.tracks(self.member)[name]["shape"]
+        return steps[kept], values[kept].reshape(-1, *shape)
 
 
 class Runs(Sequence[Run]):

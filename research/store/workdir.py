@@ -1,13 +1,10 @@
-"""The work directory: its run folders, its record of the last launch, and its lock."""
+"""The work directory: its run folders, and its record of the last launch."""
 
-import contextlib
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from research.errors import InputError
 from research.store.folder import MANIFEST, Folder, read_json, write_json
@@ -65,24 +62,3 @@ def last_launch(workdir: Path) -> list[dict[str, Any]]:
 
 def record_launch(workdir: Path, studies: list[dict[str, Any]]) -> None:
     write_json(workdir / LAUNCH, {"studies": studies})
-
-
-@contextlib.contextmanager
-def claim(workdir: Path) -> Iterator[None]:
-    """Creates the work directory, and keeps other launches out of it."""
-    lock = filelock.FileLock(workdir / ".lock", blocking=False)
-    try:
-        workdir.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(
-            f"Another launch is using {workdir}. Wait for it, or choose another --workdir."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {workdir}: {error.strerror}. Choose another --workdir."
-        ) from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,0 +1,188 @@
+"""Test accuracy of a thin, deep conv net, by initializer and activation."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.figure import Figure
+
+from research.errors import MissingRuns
+from research.report import (
+    NOT_CONVERGED,
+    Evidence,
+    Run,
+    Runs,
+    Study,
+    above,
+    all_of,
+    at_least,
+    bands,
+    exactly,
+    guide,
+    heat_map,
+    legend,
+    log_scale,
+    over_layers,
+    panels,
+    per_seed,
+)
+
+study = Study(
+    title="Initializers against activations",
+    question="Which activation learns best in a thin, deep conv net, and from which start?",
+    axes=("model.init", "model.activation"),
+    source="Mishkin and Matas 2015",
+    notes="Below paper scale, runs are so short that they rank the speed of learning, and not "
+    "final accuracy. The paper's Xavier row is fan_in_uniform, and its MSRA row is he.",
+)
+
+
+def points(run: Run) -> float:
+    """Final test accuracy in percent. A run that diverged gets nothing right."""
+    return 0.0 if run.status == "diverged" else 100 * run.final("test/accuracy")
+
+
+def best(*runs: Run) -> float:
+    return max(map(points, runs))
+
+
+def cells(runs: Runs, path: str) -> list[Runs]:
+    """The arms along one row or column, of which a comparison needs two."""
+    found = list(runs.by(path).values())
+    if len(found) < 2:
+        raise MissingRuns(f"This needs at least two values of {path}.")
+    return found
+
+
+def converged_points(runs: Runs) -> dict[str, dict[str, list[float]]]:
+    return {
+        activation: {
+            init: [points(run) for run in cell if run.converged]
+            for init, cell in column.by("init").items()
+        }
+        for activation, column in runs.by("activation").items()
+    }
+
+
+def first_gradient(run: Run) -> xr.DataArray:
+    norms = over_layers(run.series("layer_stats/gradient_norm"))[0]
+    return norms.where(norms > 0)
+
+
+def smoothed_loss(run: Run) -> xr.DataArray:
+    loss = run.series("train/loss")
+    return loss.coarsen(step=max(1, len(loss) // 60), boundary="pad").mean()
+
+
+@study.figure("Test accuracy by initializer and activation")
+def accuracy(runs: Runs) -> Figure:
+    """In percent: the mean over the seeds that converged."""
+    table = pd.DataFrame(converged_points(runs)).map(lambda seeds: pd.Series(seeds).mean())
+    figure, (ax,) = panels(x="activation", y="initializer", height=1.3 + 0.4 * len(table))
+    figure.set_figwidth(7)
+    heat_map(ax, table, label="test accuracy, %", fmt="{:.1f}")
+    return figure
+
+
+@study.table("Test accuracy, %")
+def accuracy_table(runs: Runs) -> pd.DataFrame:
+    """Mean ± standard deviation over the seeds that converged, with their number if not all did."""
+    seeds = len(runs.by("seed"))
+
+    def cell(values: list[float]) -> str:
+        if not values:
+            return NOT_CONVERGED
+        spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""
+        share = f" ({len(values)} of {seeds})" if len(values) < seeds else ""
+        return f"{np.mean(values):.1f}{spread}{share}"
+
+    return pd.DataFrame(converged_points(runs)).map(cell).reset_index(names="initializer")
+
+
+@study.figure("Training curves")
+def learning(runs: Runs) -> Figure:
+    """Training loss, averaged over windows of a sixtieth of the run."""
+    columns = runs.by("activation")
+    figure, axes = panels(list(columns), columns=4, x="step", y="loss", sharey=True, height=1.9)
+    chance = runs[0].data.chance_loss
+    for ax, column in zip(axes, columns.values(), strict=True):
+        bands(ax, column.by("init"), smoothed_loss)
+        guide(ax, chance, "guessing")
+    axes[0].set_ylim(top=1.2 * chance)
+    legend(figure)
+    return figure
+
+
+@study.figure("Gradient flow at the start")
+def gradient_flow(runs: Runs) -> Figure:
+    """Each layer's gradient norm before the first update, with layer 1 at the input."""
+    columns = runs.by("activation")
+    figure, axes = panels(list(columns), columns=4, x="layer", y="gradient norm", height=1.9)
+    for ax, column in zip(axes, columns.values(), strict=True):
+        bands(ax, column.by("init"), first_gradient)
+    log_scale(*axes)
+    legend(figure)
+    return figure
+
+
+@study.claim(threshold="Every sigmoid run ends within 2% of the loss of guessing.", figure=learning)
+def sigmoid_never_converges(runs: Runs) -> Evidence:
+    """The sigmoid net converges from no start."""
+    starts = runs.where(activation="sigmoid").by("init").values()
+    converged = per_seed(lambda *cells: sum(run.converged for run in cells), *starts)
+    return exactly(f"Starts, of {len(starts)}, that converge", converged, 0)
+
+
+@study.claim(threshold="Maxout's best cell beats every other activation's.", figure=accuracy)
+def maxout_is_best(runs: Runs) -> Evidence:
+    """Maxout is the best activation."""
+    maxout = list(runs.where(activation="maxout").by("init").values())
+    others = [
+        cell
+        for column in cells(runs, "activation")
+        if column[0].config.model.activation != "maxout"
+        for cell in column.by("init").values()
+    ]
+    count = len(maxout)
+    lead = per_seed(lambda *runs: best(*runs[:count]) - best(*runs[count:]), *maxout, *others)
+    return above("Maxout's lead, in points", lead, 0)
+
+
+@study.claim(
+    threshold="For most activations other than the sigmoid, the best and the worst initializer are "
+    "at least 2 points apart.",
+    figure=accuracy,
+)
+def initializer_matters(runs: Runs) -> Evidence:
+    """The initializer changes the result."""
+    gaps = [
+        per_seed(lambda *runs: np.ptp([points(run) for run in runs]), *cells(column, "init"))
+        for column in learners(runs).values()
+    ]
+    return at_least("Median gap over activations, in points", np.median(gaps, axis=0), 2)
+
+
+@study.claim(
+    threshold="For every activation other than the sigmoid, LSUV is within 1 point of the best "
+    "initializer.",
+    figure=accuracy,
+)
+def lsuv_is_best_or_tied(runs: Runs) -> Evidence:
+    """LSUV is the best start, or tied for it."""
+
+    def margin(column: Runs) -> np.ndarray:
+        lsuv, starts = column.where(init="lsuv"), cells(column, "init")
+        return per_seed(lambda own, *runs: points(own) - best(*runs), lsuv, *starts)
+
+    return all_of(
+        *(
+            at_least(f"LSUV less the best, with {name}", margin(column), -1)
+            for name, column in learners(runs).items()
+        )
+    )
+
+
+def learners(runs: Runs) -> dict[str, Runs]:
+    columns = {name: arm for name, arm in runs.by("activation").items() if name != "sigmoid"}
+    if not columns:
+        raise MissingRuns("This needs an activation other than the sigmoid.")
+    return columns

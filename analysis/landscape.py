@@ -1,0 +1,179 @@
+"""The loss surface with and without BatchNorm, and the edge of stability."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.contour import QuadContourSet
+from matplotlib.figure import Figure
+
+from research.report import (
+    Evidence,
+    Run,
+    Runs,
+    Study,
+    all_of,
+    arms,
+    bands,
+    below,
+    between,
+    colours,
+    legend,
+    line,
+    log_scale,
+    note,
+    panels,
+    per_seed,
+    record,
+)
+
+study = Study(
+    title="The loss landscape",
+    question="What does the loss look like around a trained net, and how sharp does it get?",
+    axes=("tag", "model.norm", "optimizer.learning_rate"),
+    source="Cohen et al. 2021",
+    notes="Surfaces follow Li et al. 2018, and show the first seed of each arm.",
+)
+
+
+def first_seeds(runs: Runs) -> dict[str, Run]:
+    nets = arms(runs.where(tag="surface"), named_by="norm")
+    return {name: arm[0] for name, arm in nets.items() if arm[0].status != "diverged"} or {
+        name: arm[0] for name, arm in nets.items()
+    }
+
+
+def last(run: Run, name: str) -> np.ndarray:
+    return run.series(name).to_numpy()[-1]
+
+
+def grid(run: Run, probe: str) -> tuple[np.ndarray, ...]:
+    x, y = np.meshgrid(last(run, f"{probe}/x"), last(run, f"{probe}/y"))
+    return x, y, np.maximum(last(run, f"{probe}/loss"), 1e-12)
+
+
+def shared_scale(nets: dict[str, Run], probe: str) -> LogNorm:
+    losses = np.concatenate([grid(run, probe)[2].ravel() for run in nets.values()])
+    return LogNorm(np.nanmin(losses), 1.001 * np.nanmax(losses))
+
+
+def contours(ax: Axes, run: Run, probe: str, scale: LogNorm) -> QuadContourSet:
+    x, y, loss = grid(run, probe)
+    levels = scale.inverse(np.linspace(0, 1, 21)) * np.linspace(0.9999, 1.0001, 21)
+    drawn = ax.contourf(x, y, loss, levels, norm=scale)
+    ax.contour(x, y, loss, levels, colors="white", linewidths=0.3)
+    ax.grid(False)
+    record(drawn, series="loss", x=x.ravel(), y=y.ravel(), value=loss.ravel())
+    if masked := last(run, f"{probe}/masked"):
+        note(ax, f"{masked} cells overflow")
+    return drawn
+
+
+def colour_bar(figure: Figure, axes: list[Axes], drawn: QuadContourSet) -> None:
+    ticks = [float(f"{level:.2g}") for level in list(drawn.levels)[1::4]]
+    figure.colorbar(drawn, ax=axes, label="training loss", ticks=ticks, format="%g")
+
+
+def edge(run: Run) -> float:
+    return 2 / run.config.optimizer.learning_rate
+
+
+def descents(runs: Runs) -> dict[str, Runs]:
+    return arms(runs.where(tag="sharpness"), named_by="learning_rate")
+
+
+def sharpness(run: Run) -> xr.DataArray:
+    """Where Lanczos converged."""
+    return run.series("sharpness/value").where(run.series("sharpness/converged"))
+
+
+@study.figure("The surface around the trained weights")
+def surface_contours(runs: Runs) -> Figure:
+    """Training loss in evaluation mode, on the same two random directions, with each filter
+    scaled to the norm of the same filter in the weights. The trained net is at the centre."""
+    nets = first_seeds(runs)
+    figure, axes = panels(list(nets), x="direction 1", y="direction 2", height=2.9, sharey=True)
+    scale = shared_scale(nets, "surface")
+    drawn = [
+        contours(ax, run, "surface", scale) for ax, run in zip(axes, nets.values(), strict=True)
+    ]
+    colour_bar(figure, axes, drawn[0])
+    return figure
+
+
+@study.figure("The same surfaces in three dimensions")
+def surface_3d(runs: Runs) -> Figure:
+    """Height is the base-10 logarithm of the loss, on one scale for all panels."""
+    nets = first_seeds(runs)
+    figure, axes = panels(list(nets), height=3.0, projection="3d")
+    low, high = np.log10(shared_scale(nets, "surface").inverse([0, 1]))
+    for ax, run in zip(axes, nets.values(), strict=True):
+        x, y, loss = grid(run, "surface")
+        drawn = ax.plot_surface(x, y, np.log10(loss), cmap="viridis", vmin=low, vmax=high)  # type: ignore[attr-defined]
+        ax.set(xlabel="direction 1", ylabel="direction 2", zlabel="log₁₀ loss", zlim=(low, high))
+        ax.set(xticks=[-1, 0, 1], yticks=[-1, 0, 1])
+        ax.set_box_aspect(None, zoom=0.85)  # type: ignore[call-arg]
+        record(drawn, series="loss", x=x.ravel(), y=y.ravel(), value=loss.ravel())
+    return figure
+
+
+@study.figure("The path that training took")
+def trajectory(runs: Runs) -> Figure:
+    """Top: the saved weights on their first two principal components, over the loss in that plane,
+    with each component's share of the variance. The path ends at the star. Bottom: the true loss at
+    the saved weights, which lie off the plane. Both are in training mode."""
+    nets = first_seeds(runs)
+    figure, axes = panels([*nets, *[""] * len(nets)], columns=len(nets), x="step", height=2.3)
+    planes, losses = axes[: len(nets)], axes[len(nets) :]
+    scale = shared_scale(nets, "trajectory")
+    for plane, along, run in zip(planes, losses, nets.values(), strict=True):
+        drawn = contours(plane, run, "trajectory", scale)
+        x, y = last(run, "trajectory/path").T
+        plane.plot(x, y, color="#D55E00", marker="o", markersize=2, label="path")
+        plane.plot(x[-1], y[-1], color="white", marker="*", markersize=8)
+        first, second = last(run, "trajectory/explained")
+        plane.set(xlabel=f"component 1 ({first:.0%})", ylabel=f"component 2 ({second:.0%})")
+        line(
+            along, last(run, "trajectory/path_step"), last(run, "trajectory/path_loss"), c="#D55E00"
+        )
+    losses[0].set_ylabel("true loss")
+    log_scale(*losses)
+    colour_bar(figure, planes, drawn)
+    return figure
+
+
+@study.figure("Sharpness under full-batch descent")
+def edge_of_stability(runs: Runs) -> Figure:
+    """A tanh MLP with squared error. Sharpness is the Hessian's largest eigenvalue; the dashed
+    lines are at 2 / rate, above which descent on a quadratic would diverge."""
+    nets = {f"rate 2/{edge(arm[0]):.4g}": arm for arm in descents(runs).values()}
+    figure, (sharp, loss) = panels(2, x="step", y="sharpness", height=2.6)
+    bands(sharp, nets, sharpness)
+    bands(loss, nets, "train/loss")
+    for arm, colour in zip(nets.values(), colours(nets).values(), strict=True):
+        sharp.axhline(edge(arm[0]), color=colour, linestyle="--", linewidth=0.8)
+    loss.set_ylabel("training loss")
+    log_scale(loss)
+    legend(figure)
+    return figure
+
+
+@study.claim(
+    threshold="At every rate, sharpness starts below 0.9 x 2 / rate, and its median over the last "
+    "third of the run is from 0.9 to 1.2 x 2 / rate.",
+    figure=edge_of_stability,
+)
+def sharpness_rises_to_the_edge(runs: Runs) -> Evidence:
+    """Under full-batch descent, sharpness rises to 2 / rate and stays near it."""
+
+    def start_and_end(run: Run) -> tuple[float, float]:
+        ratio = sharpness(run) / edge(run)
+        late = ratio[ratio.step >= 2 / 3 * run.config.train.steps]
+        return float(ratio[0]), float(late.median()) if run.status == "finished" else np.inf
+
+    checks = []
+    for arm in descents(runs).values():
+        start, end = per_seed(start_and_end, arm).T
+        name = f"Sharpness over 2 / rate = {edge(arm[0]):.4g}"
+        checks += [below(f"{name}, at first", start, 0.9), between(f"{name}, late", end, 0.9, 1.2)]
+    return all_of(*checks)

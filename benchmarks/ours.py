@@ -1,0 +1,72 @@
+"""Our side of each race: the code that a launch runs, with its store."""
+
+import itertools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from torch import Tensor, nn
+
+from benchmarks import peer
+from research.config import RunConfig
+from research.data.batches import batch_indices
+from research.plan import Planner
+from research.studies import open_studies
+from research.sweep import Sweep
+
+
+def study_run(study: str, scale: Any, **fields: Any) -> RunConfig:
+    """A study's first run with these fields changed, and no probes unless they are among them."""
+    return open_studies(study)[0].runs(scale)[0].set(**{"probes": {}, **fields})
+
+
+class Bench:
+    """A config, ready to train or probe again and again without compiling."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self.config = config
+        self.scratch = tempfile.TemporaryDirectory()
+        self._planner = Planner(Path(d) if (d := os.environ.get("BENCHMARK_DATA_DIR")) else None)
+        (self.run,) = self._planner.plan([config])
+        self._sweep = Sweep(Path(self.scratch.name))
+        self._tags = map(str, itertools.count())
+        self.trainer = self._sweep.trainer(self.run, [config], jax.devices()[0])
+        self.params = jax.tree.map(lambda leaf: np.asarray(leaf[0]), self.trainer.state.params)
+
+    def launch(self, seeds: int = 1) -> Path:
+        """Initializes, trains and stores new runs, and gives the first one's folder."""
+        for job in self._sweep.jobs:
+            shutil.rmtree(job.path)
+        self._sweep.jobs.clear()
+        config = self.config.set(tag=next(self._tags))
+        self._sweep.add(self._planner.plan([config.set(seed=seed) for seed in range(seeds)]))
+        self._sweep.train()
+        for job in self._sweep.jobs:
+            if job.error:
+                raise job.error
+        return self._sweep.jobs[0].path
+
+    def probe(self, name: str) -> dict[str, np.ndarray]:
+        self.trainer.probe(name)
+        tracks = self.trainer.collect().tracks()
+        return {key.partition("/")[2]: track.values[0, 0] for key, track in tracks.items()}
+
+    def twin(self) -> tuple[nn.Sequential, nn.Module]:
+        """The network at its initial weights, and its loss, in PyTorch."""
+        return peer.network(self.run.task.specs, self.params), peer.LOSSES[self.config.train.loss]
+
+    def rows(self, steps: int) -> np.ndarray:
+        sizes = self.run.source.examples, self.run.task.batch_size
+        if sizes[0] == sizes[1]:
+            return np.tile(np.arange(sizes[0]), (steps, 1))
+        return batch_indices(self.config.seed, range(steps), *sizes)
+
+    def examples(self, rows: Any = None) -> tuple[Tensor, Tensor]:
+        """Scaled examples as PyTorch wants them."""
+        x, y = map(peer.tensor, self.run.task.batch(self.trainer.train, rows))
+        labels = y.argmax(1) if self.config.train.loss == "cross_entropy" else y
+        return (x.permute(0, 3, 1, 2) if self.config.model.conv else x.flatten(1)), labels

@@ -1,0 +1,45 @@
+"""Which activation, from which start? After Mishkin and Matas (2015).
+
+    python launch.py --config=init_activation --scale=small
+
+Expect a thin, deep conv net to learn from some initializers and not from others, and from none
+with sigmoid units.
+"""
+
+from research.config import RunConfig, Scale
+
+FITNET_4 = ((32, 32, 32, 48, 48), (80,) * 6, (128,) * 6)
+INITIALIZERS = ("lsuv", "orthogonal", "scaled_orthogonal", "fan_in_uniform", "he")
+ACTIVATIONS = ("maxout", "relu", "very_leaky_relu", "tanh", "sigmoid", "elu", "leaky_relu")
+
+
+def runs(scale: Scale) -> list[RunConfig]:
+    paper = RunConfig().set(
+        {"data.name": "cifar10", "optimizer.name": "momentum"},
+        scaling="contrast",
+        augment=True,
+        conv=FITNET_4,
+        global_pool=True,
+        hidden=(500,),
+        dense_pieces=5,
+        dropout=0.2,
+        input_dropout=0.2,
+        learning_rate=0.01,
+        weight_decay=5e-4,
+        schedule="step",
+        drops=(4 / 9, 6 / 9, 8 / 9),
+        steps=90_000,
+    )
+    narrow = paper.set({"data.name": "mnist_5k"}, conv=(8, 16, 32), hidden=(32,), augment=False)
+    base, seeds = {
+        "quick": (narrow.set(batch_size=32, steps=180, eval_every=0, checkpoint_every=0), 1),
+        "small": (paper.set(width=0.5, batch_size=64, steps=1080, eval_every=0), 1),
+        "paper": (paper, 3),
+    }[scale]
+    base = base.set(weights_every=0, probes={"layer_stats": base.train.steps})
+    return [
+        base.set(init=init, activation=activation, seed=seed)
+        for seed in range(seeds)
+        for init in INITIALIZERS
+        for activation in ACTIVATIONS
+    ]
