@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from research.models.convolution import max_pool
 from research.models.noise import add_noise, dropout
 from research.models.norms import EPSILON, NORMS, normalize
 
@@ -56,14 +55,6 @@ def test_norms_and_two_derivatives_match_the_definition(name, shape):
 def test_zeros_give_finite_values_and_derivatives(name):
     results = derivatives(lambda y: normalize(NORMS[name], y, SCALE, OFFSET)[0], np.zeros((6, 3)))
     assert all(np.isfinite(result).all() for result in results)
-
-
-@pytest.mark.parametrize("name", ["batch", "layer"])
-def test_pooling_inside_equals_pooling_afterwards(name):
-    y = draw(4, 5, 2, 3)
-    inside = derivatives(lambda y: normalize(NORMS[name], y, SCALE, OFFSET, pool=max_pool)[0], y)
-    after = derivatives(lambda y: max_pool(normalize(NORMS[name], y, SCALE, OFFSET)[0]), y)
-    assert_close(inside, after)
 
 
 def test_running_moments_replace_those_of_the_batch():

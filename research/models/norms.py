@@ -72,12 +72,7 @@ NORMS = {
 
 
 def normalize(
-    norm: Norm,
-    y: Array,
-    scale: Array,
-    offset: Array,
-    running: Moments | None = None,
-    pool: Callable[[Array], Array] | None = None,
+    norm: Norm, y: Array, scale: Array, offset: Array, running: Moments | None = None
 ) -> tuple[Array, Moments]:
     """Computes scale (y - centre) / spread + offset.
 
@@ -87,8 +82,6 @@ def normalize(
         scale: One factor per unit.
         offset: One shift per unit.
         running: Per-unit moments to use in place of the batch's. A per-example norm ignores them.
-        pool: A maximum over positions, to apply to the output. Passing it here is faster than
-            calling it afterwards, because the scaling and its gradient see only pooled values.
 
     Returns:
         The output, and the centre and spread that were used, as vectors.
@@ -100,8 +93,4 @@ def normalize(
         centre, spread = norm.moments(y, tuple(axis for axis in range(y.ndim) if axis != kept))
     else:
         centre, spread = running
-    if pool is not None:
-        # Under a negative scale, the largest output comes from the smallest input.
-        sign = jnp.where(scale < 0, -1, 1).astype(y.dtype)
-        y = sign * pool(sign * y)
     return (y - centre) * (scale / spread) + offset, (centre.ravel(), spread.ravel())
