@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from research.errors import MissingRuns
@@ -37,6 +38,7 @@ from research.report import (
     panels,
     per_seed,
     shades,
+    with_outcome,
 )
 
 study = Study(
@@ -80,6 +82,12 @@ def gradient_norms(run: Run) -> xr.DataArray:
     return over_layers(run.series("layer_stats/gradient_norm"))
 
 
+def log_steps(*axes: Axes) -> None:
+    for ax in axes:
+        ax.set_xscale("symlog", linthresh=100, linscale=0.4)
+        ax.set_xlim(left=0)
+
+
 def share_solved(runs: Runs, path: str, name: Callable[[Any], Any], x: str) -> Figure:
     shares = {
         activation: {
@@ -88,44 +96,53 @@ def share_solved(runs: Runs, path: str, name: Callable[[Any], Any], x: str) -> F
         }
         for activation, group in runs.by("activation").items()
     }
-    figure, (ax,) = panels(x=x, y="activation")
-    label = f"share of {len(runs.by('seed'))} seeds that solve XOR"
+    figure, (ax,) = panels(x=x, y="activation", height=1.2 + 0.3 * len(shares))
+    label = f"share of {len(runs.by('seed'))} seeds"
     heat_map(ax, pd.DataFrame(shares).T, label=label, fmt="{:.0%}", missing="", vmin=0, vmax=1)
     return figure
 
 
 @study.figure("Cost and accuracy of the deep net")
 def learning(runs: Runs) -> Figure:
-    """The same net and the same initial weights, with only the activation changed. Maxout has two
-    affine pieces a unit, and so twice the weights."""
+    """The same net with only the activation changed; maxout has two affine pieces a unit, and so
+    twice the weights. Accuracy is the mean over seeds, since one net's moves in quarters."""
     nets = arms(runs.where(tag="deep"), named_by="activation")
     figure, (cost, right) = panels(2, x="step", y="cost", height=2.6)
     bands(cost, nets, "train/loss")
-    bands(right, nets, "train/accuracy")
+    for (name, arm), colour in zip(nets.items(), colours(nets).values(), strict=True):
+        mean = arm.series("train/accuracy").mean("seed")
+        line(right, mean.step, mean, color=colour, label=with_outcome(name, arm))
     guide(cost, math.log(2), "ln 2, the cost of guessing")
+    cost.set_ylim(-0.02, 1)
     right.set_ylabel("accuracy")
-    for ax in (cost, right):
-        ax.set_xscale("symlog", linthresh=100, linscale=0.3)
-        ax.set_xlim(left=0)
+    log_steps(cost, right)
     legend(figure)
     return figure
 
 
 @study.figure("Gradient norm by layer, at the start")
 def first_gradient(runs: Runs) -> Figure:
-    """Before any update. On this scale a steady factor per layer is a straight line."""
+    """Before any update. On this scale a steady factor per layer is a straight line, and a gradient
+    of exactly 0, as behind a layer of dead units, has no place."""
     figure, (ax,) = panels(x="layer, from the input", y="gradient norm")
     nets = arms(runs.where(tag="deep"), named_by="activation")
-    bands(ax, nets, lambda run: gradient_norms(run)[0], marker="o")
+    bands(ax, nets, lambda run: gradient_norms(run)[0].where(lambda norm: norm > 0), marker="o")
     log_scale(ax)
+    ax.set_xticks(range(1, len(runs.where(tag="deep")[0].layers) + 1))
+    silent = {
+        name: int(per_seed(lambda run: gradient_norms(run)[0, 0] == 0, arm).sum())
+        for name, arm in nets.items()
+    }
+    if counts := [f"{count} of {name}" for name, count in silent.items() if count]:
+        ax.set_title(f"Seeds with a gradient of 0 at layer 1: {', '.join(counts)}", size=7.5)
     legend(figure)
     return figure
 
 
 @study.figure("Gradient norm by layer, through training")
 def later_gradients(runs: Runs) -> Figure:
-    """The median over seeds, at five steps. The gradient also shrinks once a net has solved XOR,
-    but then in all layers alike."""
+    """The median over seeds, at five steps. Solving XOR also shrinks the gradient, in all
+    layers together. Norms near 10⁻⁸ are at the level of float32 rounding."""
     nets = arms(runs.where(tag="deep"), named_by="activation")
     figure, axes = panels(list(nets), x="layer, from the input", y="gradient norm", sharey=True)
     for ax, arm in zip(axes, nets.values(), strict=True):
@@ -164,8 +181,7 @@ def relu_starts(runs: Runs) -> Figure:
     steps = np.unique([0, *times[np.isfinite(times)], arm[0].config.train.steps])
     line(solved, steps, (times <= steps[:, None]).mean(1), drawstyle="steps-post")
     solved.set(ylabel=f"share of {len(arm)} seeds solved", ylim=(-0.03, 1.03))
-    cost.set_xscale("symlog", linthresh=100, linscale=0.3)
-    cost.set_xlim(left=0)
+    log_steps(cost)
     return figure
 
 
@@ -230,7 +246,9 @@ def sigmoid_gradient_vanishes(runs: Runs) -> Evidence:
 )
 def deep_relu_solves_xor(runs: Runs) -> Evidence:
     """Changing only the activation to ReLU reaches 100%."""
-    return at_least("Final accuracy", per_seed(accuracy, deep(runs, "relu")), 1)
+    return at_least(
+        "Final accuracy (0.5 if not converged)", per_seed(accuracy, deep(runs, "relu")), 1
+    )
 
 
 @study.claim(
@@ -242,7 +260,7 @@ def shallow_sigmoid_learns(runs: Runs) -> Evidence:
     shallow = Runs(run for run in runs.where(tag="depth", activation="sigmoid") if depth(run) == 1)
     if not shallow:
         raise MissingRuns("There is no sigmoid net with one hidden layer.")
-    return at_least("Final accuracy", per_seed(accuracy, shallow), 1)
+    return at_least("Final accuracy (0.5 if not converged)", per_seed(accuracy, shallow), 1)
 
 
 @study.claim(

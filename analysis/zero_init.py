@@ -130,12 +130,12 @@ def distinct_units(runs: Runs) -> Figure:
 def learning(runs: Runs) -> Figure:
     """Training loss and test accuracy from all-zero weights, from Glorot weights, and from Glorot
     weights with only the last layer zero."""
-    groups = runs.by("activation")
+    groups = {name: runs.where(activation=name) for name in examples(runs)}
     titles = [*groups, *[""] * len(groups)]
     figure, axes = panels(titles, columns=len(groups), x="step", sharex=True, sharey="row")
     colour = {STARTS[tag]: shade for tag, shade in colours(STARTS).items()}
     for top, bottom, group in zip(axes, axes[len(groups) :], groups.values(), strict=False):
-        starts = {STARTS[tag]: arm for tag, arm in group.by("tag").items()}
+        starts = {STARTS[tag]: arm for tag, arm in group.by("tag").items() if tag in STARTS}
         bands(top, starts, "train/loss", colour=colour, linewidth=0.7)
         bands(bottom, starts, "test/accuracy", colour=colour)
         guide(top, group[0].data.chance_loss, "guessing from the class frequencies")
@@ -278,6 +278,6 @@ def controls_learn(runs: Runs) -> Evidence:
                 0.98,
             )
             for tag in ("glorot", "last_zero")
-            for activation, arm in runs.where(tag=tag).by("activation").items()
+            for activation, arm in runs.where(tag=tag, init="glorot").by("activation").items()
         )
     )

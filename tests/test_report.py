@@ -26,6 +26,7 @@ from research.report import (
     colours,
     heat_map,
     panels,
+    paper_style,
     per_seed,
     summary_table,
     write_report,
@@ -33,6 +34,7 @@ from research.report import (
 from research.report.comparison import comparison
 from research.report.files import LEDGER, Files
 from research.report.points import MOST_POINTS, points, thin
+from research.report.style import finish
 from research.store.folder import Folder
 
 BASE = RunConfig().set(steps=10, batch_size=None, hidden=(3,))
@@ -60,7 +62,9 @@ def stored(path, config=BASE, tracks=None, seeds=1, layers=LAYERS, data=None, **
         values, dims = track if isinstance(track, tuple) else (track, ())
         values = np.repeat(np.asarray(values, np.float32)[:, None], seeds, axis=1)
         made[name] = Track(np.linspace(0, config.train.steps, len(values), dtype=int), values, dims)
-    folder.add_segment("segment_0", made, **{"step": config.train.steps, "done": True} | state)
+    folder.append(
+        made, {"unused": np.zeros(1)}, **{"step": config.train.steps, "done": True} | state
+    )
     return Runs(Run(folder, member) for member in range(seeds))
 
 
@@ -168,7 +172,7 @@ def test_a_swept_field_is_never_pooled(tmp_path, runs):
     swept = ["optimizer.learning_rate", "model.activation", "seed"]
     made = report(tmp_path, [*plain, *stuck], toy_study(), swept=swept)
     verdicts = {claim["variant"]: claim["verdict"] for claim in made.claims}
-    assert verdicts == {"learning_rate=0.1": "holds", "learning_rate=0.0": "fails"}
+    assert verdicts == {"learning_rate=0.1": "holds", "learning_rate=0": "fails"}
     assert "Comparison" in Page(made.path).text
 
 
@@ -244,6 +248,15 @@ def test_many_arms_are_spread_over_figures(runs):
     many = Runs(r for name, i in grid for r in retold(runs, activation=name, learning_rate=i))
     assert len(arms(many)) == 30
     assert sum(figure.name.startswith("curves") for figure in comparison(many).figures) == 6
+
+
+def test_long_labels_stay_inside_the_figure(runs):
+    tags = [f"{i} of the {'rather long names ' * 4}" for i in range(4)]
+    named = Runs(run for tag in tags for run in retold(runs, tag=tag))
+    with paper_style():
+        for exhibit in comparison(named).figures[:2]:
+            finish(figure := exhibit.make(named))
+            assert all(figure.bbox_inches.contains(*c) for c in figure.get_tightbbox().corners())
 
 
 def test_labels_leave_out_fields_that_follow_from_others(runs):

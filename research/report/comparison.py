@@ -1,19 +1,27 @@
 """The analysis that any runs get: arms side by side, in everything that they stored."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from research.report.grouping import arms, differences, split, summary_table, with_outcome
 from research.report.parts import bands, over_layers, ridge
 from research.report.study import Study
-from research.report.style import PALETTE, colours, legend, log_scale, panels, wrap
+from research.report.style import (
+    PAGE_WIDTH,
+    PALETTE,
+    colours,
+    legend,
+    log_scale,
+    note,
+    panels,
+    wrap,
+)
 from research.store.runs import Run, Runs
 
 Arms = Mapping[str, Runs]
@@ -32,6 +40,12 @@ TITLES = {
     "norm_gradient": "Gradient at the norm's input",
     "sharpness": "Sharpness",
 }
+QUANTITIES = {
+    "drift/l2": "l2 distance",
+    "activations/dead": "share dead",
+    "activations/saturated": "share saturated",
+    "sharpness/value": "top eigenvalue",
+}
 HISTOGRAM = "activations/histogram"
 # These place other series on their axes, or repeat them for single units.
 SUPPORTING = (
@@ -46,12 +60,14 @@ SUPPORTING = (
 AXIS_LABELS = {"layer": "layer, from the input", "size": "step size / learning rate"}
 
 
-class View(NamedTuple):
+@dataclass(frozen=True)
+class View:
     """One panel: a series along one of its axes, averaged over the others."""
 
     series: str
     axis: str
-    title: str
+    quantity: str
+    averaged: str = ""
 
     def __call__(self, run: Run) -> xr.DataArray:
         values = run.series(self.series).astype(float)
@@ -96,9 +112,10 @@ def final_values(every: Arms) -> Figure:
     """One dot for each seed that finished."""
     names = [name for name in ("train/loss", "test/accuracy") if _having(every, name)]
     names = names or ["train/loss"]
-    labels = [wrap(with_outcome(label, arm), 44) for label, arm in every.items()]
+    labels = [wrap(with_outcome(label, arm), 56) for label, arm in every.items()]
     height = 0.6 + len(every) * (0.08 + 0.12 * max(label.count("\n") + 1 for label in labels))
     figure, axes = panels(len(names), height=height, sharey=True)
+    figure.set_figwidth(PAGE_WIDTH)
     for ax, name in zip(axes, names, strict=True):
         for row, (label, arm) in enumerate(every.items()):
             ended = [run for run in arm if run.status == "finished" and name in run.series_names]
@@ -115,20 +132,23 @@ def final_values(every: Arms) -> Figure:
 
 def draw(shown: Arms, views: list[View]) -> Figure:
     """Each line is an arm's median over seeds, in a band that shows their spread."""
-    columns = 2 if len(views) in (2, 4) else 3 if len(views) % 4 else 4
-    figure, axes = panels([view.title for view in views], columns=columns, height=1.9)
+    columns = 3 if len(views) % 2 else 2
+    figure, axes = panels([view.averaged for view in views], columns=columns, height=1.8)
     for ax, view in zip(axes, views, strict=True):
         look = {"linewidth": 0.9} if view.axis == "step" else {"marker": "o", "markersize": 2.5}
         bands(ax, _having(shown, view.series), view, colour=colours(shown), **look)
-        ax.set_xlabel(AXIS_LABELS.get(view.axis, view.axis))
+        ax.set(xlabel=AXIS_LABELS.get(view.axis, view.axis), ylabel=view.quantity)
         _choose_scales(ax, view)
+        if _has_gaps(shown, view.series):
+            note(ax, "undefined (NaN) values are left out")
     legend(figure)
     return figure
 
 
 def ridges(shown: Arms) -> Figure:
     """The input of the last hidden non-linearity through training, for each arm's first seed."""
-    figure, axes = panels(list(shown), columns=4, x="pre-activation", y="step")
+    titles = [with_outcome(label, arm[:1]) for label, arm in shown.items()]
+    figure, axes = panels(titles, columns=3, x="pre-activation", y="step")
     for ax, (run, *_) in zip(axes, shown.values(), strict=True):
         layer = run.layers[max(len(run.layers) - 2, 0)]
         parts = ("histogram", "low", "high")
@@ -141,10 +161,17 @@ def _choose_scales(ax: Axes, view: View) -> None:
     low, high = ax.dataLim.intervaly
     if 0 < 30 * low < high and not view.series.endswith("accuracy"):
         log_scale(ax)
-    if view.axis == "layer":
-        ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-    elif view.axis == "size":
+    if view.axis == "size":
         ax.set_xscale("log")
+
+
+def _has_gaps(shown: Arms, name: str) -> bool:
+    """Such as the cosine of a gradient that is exactly 0. Series by unit are padded with NaN."""
+    sound = (
+        run for arm in _having(shown, name).values() for run in arm if run.status != "diverged"
+    )
+    series = (run.series(name) for run in sound)
+    return any("unit" not in values.dims and np.isnan(values.values).any() for values in series)
 
 
 def _having(every: Arms, series: str) -> Arms:
@@ -156,19 +183,18 @@ def _views(runs: Runs) -> dict[str, list[View]]:
     """The panels of each figure: one of the learning curves, and one for each probe."""
     stored = {name: run for run in runs for name in run.series_names}
     figures = {"curves": [View(name, "step", CURVES[name]) for name in CURVES if name in stored]}
-    for name, run in stored.items():
+    for name, run in sorted(stored.items(), key=lambda item: -item[1].series(item[0]).ndim):
         if name in CURVES or name.startswith(SUPPORTING):
             continue
         _, *others = map(str, run.series(name).dims)
         if len(others) > 1 and set(others) != {"layer", "unit"}:
             continue  # A histogram or a surface, which no curve can stand for.
         probe, _, key = name.partition("/")
-        title = key.replace("_", " ")
+        quantity = QUANTITIES.get(name, key.replace("_", " "))
         views = figures.setdefault(probe, [])
-        views.append(View(name, "step", title + (f", mean over {others[0]}s" if others else "")))
-        views += [View(name, axis, f"{title}, mean over steps") for axis in others[:1]]
-    in_rows = partial(sorted, key=lambda view: view.axis != "step")
-    return {name: in_rows(views) for name, views in figures.items() if views}
+        views.append(View(name, "step", quantity, f"mean over {others[0]}s" if others else ""))
+        views += [View(name, axis, quantity, "mean over steps") for axis in others[:1]]
+    return {name: views for name, views in figures.items() if views}
 
 
 def _pages(runs: Runs) -> list[Runs]:

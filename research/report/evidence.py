@@ -123,11 +123,12 @@ def _vote(
     holds, fails = (yes == seeds, no > 0) if veto else (agree(yes), agree(no))
     verdict: Verdict = "holds" if holds else "fails" if fails else "inconclusive"
     if seeds == 1:
-        found = f"{number(defined[0])}, which is {'' if yes else 'not '}{wanted} (one seed only)"
+        relation = "" if holds and veto else f", {'' if holds else 'not '}{wanted}"
+        found = f"{number(defined[0])}{relation} (one seed only)"
     else:
-        found = f"{_spread(defined)}; {wanted} in {yes} of {seeds} seeds"
+        found = f"{_spread(defined)}; {yes} of {seeds} seeds are {wanted}"
     if len(defined) < seeds:
-        found += f", and undefined (NaN) in {seeds - len(defined)}"
+        found += f"; undefined (NaN) in {seeds - len(defined)}"
     elif verdict == "inconclusive":
         found += ", so the seeds disagree"
     return Evidence(verdict, (f"{name}: {found}.",), seeds)

@@ -1,6 +1,7 @@
 """Arms: the runs that differ only in their seed."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ def text(value: Any) -> str:
         if len(value) > 3 and len(set(value)) == 1:
             return f"{len(value)} x {text(value[0])}"
         return "-".join(map(text, value)) or "none"
-    return str(value) or "none"
+    return f"{value:.10g}" if isinstance(value, float) else str(value) or "none"
 
 
 def split(runs: Runs, paths: Iterable[str]) -> list[tuple[dict[str, Any], Runs]]:
@@ -79,6 +80,10 @@ def with_outcome(label: str, runs: Runs) -> str:
     failed = failures(runs)
     share = "" if failed == len(runs) else f"{failed} of {len(runs)} "
     return f"{label} ({share}{NOT_CONVERGED})" if failed else label
+
+
+def without_outcome(label: str) -> str:
+    return re.sub(rf" \((\d+ of \d+ )?{NOT_CONVERGED}\)$", "", label)
 
 
 def summary_table(runs: Runs) -> pd.DataFrame:

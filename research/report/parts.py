@@ -9,7 +9,6 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
@@ -26,8 +25,9 @@ def line(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
     """`ax.plot`, with a long curve thinned and a lone point made visible."""
     x, y = np.asarray(x), _finite(y)
     kept = thin(y)
-    lone = {"marker": "o"} if np.isfinite(y).sum() == 1 else {}
-    return ax.plot(x[kept], y[kept], **(lone | style))[0]
+    if np.isfinite(y).sum() == 1:
+        style.setdefault("marker", "o")
+    return ax.plot(x[kept], y[kept], **style)[0]
 
 
 def band(ax: Axes, x: ArrayLike, values: ArrayLike, **style: Any) -> Line2D:
@@ -49,7 +49,7 @@ def envelope(
     low, high, middle = _finite(low), _finite(high), _finite(middle)
     kept = thin(low, high, middle)
     x, low, high, middle = np.asarray(x)[kept], low[kept], high[kept], middle[kept]
-    drawn = ax.plot(x, middle, **({"marker": "o"} if len(x) == 1 else {}) | style)[0]
+    drawn = line(ax, x, middle, **style)
     ax.fill_between(x, low, high, color=drawn.get_color(), alpha=0.18, linewidth=0)
     record(drawn, x=x, y=middle, low=low, high=high)
     return drawn
@@ -70,28 +70,36 @@ def bands(
     """
     curve = (lambda run: run.series(measure)) if isinstance(measure, str) else measure
     colour = colour or colours(arms)
+    diverged = [(arm, run) for arm in arms for run in arms[arm] if run.status == "diverged"]
     for arm, runs in arms.items():
-        look = {"color": colour[arm], "label": with_outcome(text(arm), runs), **style}
+        look: dict[str, Any] = {
+            "color": colour[arm],
+            "label": with_outcome(text(arm), runs),
+            **style,
+        }
         if sound := [curve(run) for run in one_arm(runs) if run.status != "diverged"]:
             table = pd.concat([seed.to_pandas() for seed in sound], axis=1, sort=False)
             band(ax, table.index, table.to_numpy().T, **look)
         else:
-            ax.plot([], [], **look | {"linestyle": ":"})
-        for run in runs:
-            if run.status == "diverged":
-                _runaway(ax, curve(run), colour[arm], f"{text(arm)}, seed {run.config.seed}")
+            line(ax, [], [], **look | {"linestyle": ":"})
+    alone = not np.isfinite(ax.dataLim.y1)
+    for arm, run in diverged:
+        _runaway(ax, curve(run), colour[arm], f"{text(arm)}, seed {run.config.seed}", alone)
 
 
-def _runaway(ax: Axes, curve: xr.DataArray, colour: str, name: str) -> None:
+def _runaway(ax: Axes, curve: xr.DataArray, colour: str, name: str, alone: bool) -> None:
     x, y = curve[curve.dims[0]].to_numpy(), _finite(curve)
     if curve.dims[0] != "step" or np.isnan(y).all():
         return
+    x, y = x[~np.isnan(y)], y[~np.isnan(y)]
     kept = thin(y)
-    drawn = Line2D(x[kept], y[kept], color=colour, linestyle=":", linewidth=1)
-    ax.add_artist(drawn)  # Unlike a plotted line, this leaves the limits alone.
-    start = y[~np.isnan(y)][0]
-    ax.update_datalim([(x[0], start), (x[-1], start)])
-    ax.autoscale()
+    drawn = Line2D(x[kept], y[kept], color=colour, ls=":", lw=1, marker="x", markevery=[-1])
+    if alone:
+        ax.add_line(drawn)
+        ax.autoscale_view()
+    else:
+        ax.add_artist(drawn)  # Leaves the limits to the runs that did not blow up.
+    drawn.set_in_layout(False)
     record(drawn, series=f"{name} ({NOT_CONVERGED})", x=x[kept], y=y[kept])
 
 
@@ -103,8 +111,8 @@ def bundle(ax: Axes, x: ArrayLike, values: ArrayLike, *, color: str = PALETTE[0]
         alike.setdefault((column + 0.0).tobytes(), []).append(i)  # Adding 0 turns -0 into 0.
     curves = [_finite(columns[first]) for first, *_ in alike.values()]
     paths = [np.column_stack([x, curve])[thin(curve)] for curve in curves]
-    crowded = len(paths) > 20
-    drawn = LineCollection(paths, colors=color, linewidths=0.5 if crowded else 1.2)
+    tints, width = ([color], 1.3) if len(paths) == 1 else (shades(len(paths)), 0.5)
+    drawn = LineCollection(paths, colors=tints, linewidths=width)
     ax.add_collection(drawn)
     ax.autoscale()
     lengths, counts = [len(path) for path in paths], [len(same) for same in alike.values()]
@@ -115,7 +123,7 @@ def bundle(ax: Axes, x: ArrayLike, values: ArrayLike, *, color: str = PALETTE[0]
     if len(paths) == len(columns):
         remark = f"{len(columns)} distinct curves" if len(columns) > 1 else "1 curve"
     elif len(paths) == 1:
-        remark = f"all {len(columns)} curves coincide"
+        remark = f"all {len(columns)} curves " + ("coincide" if ys.any() else "stay at 0")
     else:
         remark = f"{len(paths)} distinct of {len(columns)}; up to {max(counts)} coincide"
     ax.margins(y=0.22)  # Room for the note.
@@ -144,7 +152,7 @@ def ridge(
         edges = np.linspace(low[i], high[i], len(heights) + 1)
         centres = (edges[1:] + edges[:-1]) / 2
         outline = step - rise * np.pad(heights / max(heights.max(), 1), 1)
-        look = {"facecolor": color or shade, "edgecolor": "white", "linewidth": 0.5}
+        look: dict[str, Any] = {"facecolor": color or shade, "edgecolor": "white", "linewidth": 0.5}
         if low[i] == high[i]:  # A spike has no area to fill.
             look |= {"edgecolor": color or shade, "linewidth": 1.2}
         (drawn,) = ax.fill(np.r_[low[i], centres, high[i]], outline, alpha=0.9, **look)
@@ -167,10 +175,11 @@ def heat_map(
     values = _finite(table)
     mesh = ax.pcolormesh(values, edgecolors="white", linewidth=1, **scale)
     ax.set_facecolor("#eeeeee")
+    brightness = mesh.to_rgba(values) @ (0.3, 0.6, 0.1, 0)
     for (row, column), value in np.ndenumerate(values):
         absent = np.isnan(value)
         words = textwrap.fill(missing, 9) if absent else fmt.format(value)
-        dark = not absent and np.dot(to_rgb(mesh.cmap(mesh.norm(value))), (0.3, 0.6, 0.1)) < 0.5
+        dark = not absent and brightness[row, column] < 0.5
         look = {"color": "white" if dark else "black", "size": 6.5 if absent else 7.5}
         ax.text(column + 0.5, row + 0.5, words, look, ha="center", va="center", in_layout=False)
     rows, columns = [text(name) for name in table.index], [text(name) for name in table.columns]

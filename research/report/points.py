@@ -53,7 +53,7 @@ def points(figure: Figure) -> pd.DataFrame:
 
 
 def _panel_name(ax: Axes, number: int) -> str:
-    name = ax.get_title() or ax.get_ylabel()
+    name = ", ".join(filter(None, (ax.get_title(), ax.get_ylabel())))
     return " ".join(f"{number}: {name}".split()) if name else str(number)
 
 
@@ -84,7 +84,7 @@ def _read(artist: Artist, ax: Axes) -> dict[str, Any]:
     if isinstance(artist, PathCollection):
         return dict(zip("xy", np.asarray(artist.get_offsets()).T, strict=True))
     if isinstance(artist, AxesImage | QuadMesh) and np.ndim(cells := artist.get_array()) == 2:  # type: ignore[arg-type]
-        values = np.ma.filled(np.ma.asarray(cells, float), np.nan)
+        values: np.ndarray = np.ma.filled(np.ma.asarray(cells, float), np.nan)
         row, column = np.indices(values.shape).reshape(2, -1)
         return {"x": column, "y": row, "value": values.ravel()}
     return {}

@@ -82,8 +82,9 @@ class Analyst:
         def show(exhibit: Exhibit[T], save: Callable[[Shown, T], None]) -> Shown:
             shown = Shown(exhibit, self.files.stem(FIGURES, name, variant, exhibit.name))
             what = f"{place}/{exhibit.name}"
-            shown.absent = self.attempt(what, lambda: save(shown, exhibit.make(runs))) or ""
-            if shown.absent:
+            outcome = self.attempt(what, lambda: save(shown, exhibit.make(runs)))
+            if isinstance(outcome, str):
+                shown.absent = outcome
                 self.files.disown(shown.stem)
             return shown
 
@@ -92,14 +93,14 @@ class Analyst:
         for shown in figures:
             shown.claims = [j for j in claims if j.claim.figure == shown.exhibit.name]
         tables = [show(table, self._save_table) for table in study.tables]
-        return Results(study, variant, claims, figures + tables)
+        return Results(study, variant, claims, tables + figures)
 
     def attempt(self, what: str, action: Callable[[], T]) -> T | str:
         """The action's result, or why there is none."""
         try:
             return action()
         except MissingRuns as missing:
-            return str(missing)
+            return str(missing) or "The runs that it needs are missing."
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             ours = [frame for frame in frames if "site-packages" not in frame.filename] or frames

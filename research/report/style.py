@@ -10,12 +10,15 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-from matplotlib import font_manager, ticker
+from matplotlib import font_manager, rcsetup, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+
+from research.errors import MissingRuns
+from research.report.grouping import NOT_CONVERGED, without_outcome
 
 PAGE_WIDTH = 7.0  # Inches.
 # Okabe and Ito's colour-blind safe set, with Tol's wine in place of a yellow too pale for lines.
@@ -42,7 +45,7 @@ def _settings() -> Any:
     return {
         **mpl.rc_params_from_file(sheet, use_default_template=False),
         "font.family": ["DejaVu Sans", *(font for font in _FALLBACK_FONTS if font in installed)],
-        "axes.prop_cycle": mpl.rcsetup.cycler(color=PALETTE),
+        "axes.prop_cycle": rcsetup.cycler(color=PALETTE),
     }
 
 
@@ -73,7 +76,7 @@ def panels(
     columns: int = 3,
     x: str = "",
     y: str = "",
-    height: float = 2.2,
+    height: float | None = None,
     sharex: Any = False,
     sharey: Any = False,
     **subplot: Any,
@@ -83,9 +86,11 @@ def panels(
     `x` and `y` label the outer axes. Other keywords, such as `yscale="log"`, go to every panel.
     """
     titles = [""] * titles if isinstance(titles, int) else titles
+    if not titles:
+        raise MissingRuns("There is nothing to draw.")
     columns = min(columns, len(titles))
     rows = math.ceil(len(titles) / columns)
-    size = (PAGE_WIDTH, rows * height + 0.3) if len(titles) > 1 else (5.2, max(height, 3.0))
+    size = (PAGE_WIDTH, rows * (height or 2.2) + 0.3) if len(titles) > 1 else (5.6, height or 3.0)
     figure = Figure(size, layout="constrained")
     FigureCanvasAgg(figure)
     grid = figure.subplots(
@@ -106,14 +111,18 @@ def panels(
 
 def legend(figure: Figure, title: str | None = None) -> None:
     """One legend below all panels, with each label once. The figure grows to make room."""
-    entries: dict[str, Any] = {}
+    found: dict[str, dict[str, Any]] = {}
     for ax in figure.axes:
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
-            entries.setdefault(wrap(label, 76), handle)
+            found.setdefault(without_outcome(label), {}).setdefault(label, handle)
+    entries = {}
+    for arm, handles in found.items():  # An arm may converge in one panel, and not in another.
+        label = next(iter(handles)) if len(handles) == 1 else f"{arm} (some {NOT_CONVERGED})"
+        entries[wrap(label, 76)] = next(iter(handles.values()))
     if not entries:
         return
     longest = max(len(line) for label in entries for line in label.split("\n"))
-    fit = max(1, int(figure.get_figwidth() / (0.45 + 0.06 * longest)))
+    fit = max(1, int(figure.get_figwidth() / (0.45 + 0.056 * longest)))
     rows = math.ceil(len(entries) / fit)
     lines = rows * max(label.count("\n") + 1 for label in entries) + bool(title)
     figure.set_figheight(figure.get_figheight() + 0.16 * lines)
@@ -124,7 +133,7 @@ def legend(figure: Figure, title: str | None = None) -> None:
 def note(ax: Axes, text: str, *, y: float = 0.97) -> None:
     """A remark inside a panel, on the left, at height `y` from 0 to 1."""
     backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1.5}
-    remark = ax.text(0.04, y, text, transform=ax.transAxes, va="top", size=7.5, bbox=backing)
+    remark = ax.text(0.06, y, text, transform=ax.transAxes, va="top", size=7.5, bbox=backing)
     remark.set_in_layout(False)
 
 
@@ -140,6 +149,7 @@ def finish(figure: Figure) -> None:
     for ax in figure.axes:
         for axis in (ax.xaxis, ax.yaxis):
             _tidy_ticks(axis)
+    figure.align_ylabels()
     if engine := figure.get_layout_engine():
         engine.execute(figure)
         figure.set_layout_engine(None)
@@ -148,21 +158,22 @@ def finish(figure: Figure) -> None:
 def _tidy_ticks(axis: Axis) -> None:
     if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
         # Matplotlib's own labels are mathtext, which is off; and ticks are most of drawing time.
-        axis.set_major_formatter(ticker.FuncFormatter(_power_of_ten))
-        axis.set_minor_locator(ticker.NullLocator())
         low, high = sorted(axis.get_view_interval())
+        narrow = 0 < high < 8 * low
+        plain = narrow or (low > 1e-3 and high < 1e4)
+        axis.set_major_formatter("{x:g}" if plain else ticker.FuncFormatter(_power_of_ten))
+        axis.set_minor_locator(ticker.NullLocator())
         if type(axis.get_major_locator()) is ticker.LogLocator and high < 100 * low:
-            narrow = high < 8 * low
             axis.set_major_locator(
                 ticker.MaxNLocator(4) if narrow else ticker.LogLocator(subs=(1, 3))
             )
     elif type(locator := axis.get_major_locator()) is ticker.AutoLocator:
-        counts_steps = axis.get_label_text() == "step"
-        locator.set_params(nbins=4 if axis is axis.axes.xaxis else 5, integer=counts_steps)
+        counts = axis.get_label_text().partition(",")[0] in ("step", "layer")
+        locator.set_params(nbins=4 if axis is axis.axes.xaxis else 5, integer=counts)
 
 
 def _power_of_ten(value: float, _position: int | None) -> str:
-    if value == 0 or 1e-2 <= abs(value) < 1e4:
+    if value in (-1, 0, 1):
         return ticker.Formatter.fix_minus(f"{value:g}")
     mantissa, exponent = f"{value:.2e}".split("e")
     factor = {"1.00": "", "-1.00": "-"}.get(mantissa, f"{float(mantissa):g}·")
