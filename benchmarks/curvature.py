@@ -38,7 +38,7 @@ def sharpness_row(
     seeds: int = 5,
     repeats: int = 5,
 ) -> Row:
-    """Each tool gets the fewest iterations that bring every seed within `ERROR` of the truth.
+    """Each tool gets the fewest iterations that come within `ERROR` of the truth, seed by seed.
 
     `loss(params, batch)` must be the mean cross-entropy of `model`, in evaluation mode.
     """
@@ -49,22 +49,20 @@ def sharpness_row(
         key = jax.random.key(seed)
         return float(measure(key=key, tolerance=0.0, max_iterations=iterations).value)
 
-    def every_seed(estimate: Estimator, iterations: int) -> list[float]:
-        return [estimate(iterations, seed) for seed in range(seeds)]
+    def every_seed(name: str, estimate: Estimator) -> Callable[[], object]:
+        budgets = [_fewest_iterations(name, estimate, seed, truth) for seed in range(seeds)]
+        return lambda: [estimate(iterations, seed) for seed, iterations in enumerate(budgets)]
 
-    rivals: dict[str, Callable[[], object]] = {}
-    for name, estimate in {OURS: ours, **_peers(model.eval(), torch_batch)}.items():
-        rivals[name] = functools.partial(
-            every_seed, estimate, _fewest_iterations(name, estimate, seeds, truth)
-        )
+    estimators = {OURS: ours, **_peers(model.eval(), torch_batch)}
+    rivals = {name: every_seed(name, estimate) for name, estimate in estimators.items()}
     units = dict.fromkeys(rivals, seeds)
     rivals[f"{OURS}, default tolerance"] = lambda: float(measure().value)
     return race(work, rivals, units, repeats)
 
 
-def _fewest_iterations(name: str, estimate: Estimator, seeds: int, truth: float) -> int:
+def _fewest_iterations(name: str, estimate: Estimator, seed: int, truth: float) -> int:
     for iterations in [*range(3, 20), *range(20, 50, 3), *range(50, 201, 10)]:
-        if all(abs(estimate(iterations, seed) / truth - 1) <= ERROR for seed in range(seeds)):
+        if abs(estimate(iterations, seed) / truth - 1) <= ERROR:
             return iterations
     raise AssertionError(f"{name} never came within {ERROR:.1%} of {truth}.")
 
