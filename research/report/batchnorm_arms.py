@@ -57,6 +57,11 @@ def present(runs: Runs, norms: Iterable[str]) -> dict[str, Runs]:
     return {norm: found[norm] for norm in wanted if norm in found}
 
 
+def pairs_at(runs: Runs, wanted: Iterable[float]) -> dict[float, dict[str, Runs]]:
+    """The plain and BatchNorm arms at each of these rates."""
+    return {rate: present(runs.where(learning_rate=rate), PAIR) for rate in wanted}
+
+
 def first_seed(seeds: Runs) -> Run:
     return min(seeds, key=lambda run: run.config.seed)
 

@@ -24,6 +24,7 @@ from research.report.batchnorm_measures import (
     SIMILAR,
     SIMILAR_ACCURACY,
     SIMILAR_COSINE,
+    Statistic,
 )
 from research.report.evidence import (
     Evidence,
@@ -51,7 +52,6 @@ SMOOTHNESS = {
     "effective β": measures.beta,
 }
 
-Statistic = Callable[[Run], float]
 Compared = tuple[str, np.ndarray]  # What was measured, and its value in each seed.
 
 
@@ -174,7 +174,7 @@ def noise_stops_plain(runs: Runs) -> Evidence:
 )
 def noisy_tests_as_well(runs: Runs) -> Evidence:
     """Evaluated with the noise's expectation, noisy BatchNorm tests about as well as BatchNorm."""
-    accuracy = _unless_diverged(lambda run: 100 * run.final("test/accuracy"))
+    accuracy = _unless_diverged(measures.final_test_accuracy)
     lost = _gap(runs, ("batch", "noisy_batch"), "test accuracy in points", accuracy)
     return at_most(*lost, SIMILAR_ACCURACY)
 

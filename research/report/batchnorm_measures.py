@@ -20,14 +20,13 @@ IDENTITY_ERROR = 0.01  # Room for float32 and for the epsilon that Theorem 4.1 l
 NEAR_WORST = 0.9
 
 Curve = Callable[[Run], xr.DataArray]
+Statistic = Callable[[Run], float]
 
 
 def quantile(values: xr.DataArray, share: float) -> float:
     """A quantile of the defined values. It never interpolates, so infinities are safe."""
     defined = values.values[~np.isnan(values.values)]
-    if not defined.size:
-        raise MissingRuns(f"No probe gave a defined value of {values.name}.")
-    return float(np.quantile(defined, share, method="inverted_cdf"))
+    return float(np.quantile(defined, share, method="inverted_cdf")) if defined.size else math.nan
 
 
 def first_half(values: xr.DataArray) -> xr.DataArray:
@@ -46,6 +45,10 @@ def mean_loss(run: Run) -> float:
     return float(np.exp(np.log(np.maximum(loss, np.finfo(np.float32).tiny)).mean()))
 
 
+def final_test_accuracy(run: Run) -> float:
+    return 100 * run.final("test/accuracy")
+
+
 def swept(run: Run, name: str) -> xr.DataArray:
     """A step-sweep series over (step, size). A step that overflowed counts as infinite."""
     return run.series(f"step_sweep/{name}").astype(float).fillna(math.inf)
@@ -53,7 +56,7 @@ def swept(run: Run, name: str) -> xr.DataArray:
 
 def loss_range(run: Run) -> xr.DataArray:
     loss = swept(run, "loss")
-    return (loss.max("size") - loss.min("size")).fillna(math.inf).rename("the loss range")
+    return (loss.max("size") - loss.min("size")).fillna(math.inf)
 
 
 def gradient_change(run: Run) -> xr.DataArray:
@@ -71,14 +74,18 @@ def beta_within_step(run: Run) -> xr.DataArray:
     within = each.isel(size=each["size"].values <= 1)
     if not within.sizes["size"]:
         raise MissingRuns("Every size of the step sweep is beyond the step really taken.")
-    return within.max("size").rename("beta")
+    return within.max("size")
 
 
-def near_worst(curve: Curve) -> Callable[[Run], float]:
+def near_worst(curve: Curve) -> Statistic:
     return lambda run: quantile(curve(run), NEAR_WORST)
 
 
-def settled(curve: Curve) -> Callable[[Run], float]:
+def largest(curve: Curve) -> Statistic:
+    return lambda run: quantile(curve(run), 1)
+
+
+def settled(curve: Curve) -> Statistic:
     """The median over the second half of training."""
     return lambda run: quantile(second_half(curve(run)), 0.5)
 
@@ -149,7 +156,7 @@ def identity_error(run: Run) -> xr.DataArray:
     measured = run.series("norm_gradient/measured").astype(float)
     predicted = run.series("norm_gradient/predicted").astype(float)
     size = xr.apply_ufunc(np.maximum, abs(measured), abs(predicted))
-    return (abs(measured - predicted) / size.where(size > 0)).rename("Theorem 4.1's sides")
+    return abs(measured - predicted) / size.where(size > 0)
 
 
 def worst_identity_error(run: Run) -> float:

@@ -1,0 +1,152 @@
+"""Why BatchNorm helps, in a deep linear network. Figure numbers are those of arXiv 1805.11604v3."""
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from research.report import Run, Runs, Study
+from research.report import batchnorm_claims as claims
+from research.report import batchnorm_figures as figures
+from research.report import batchnorm_measures as measures
+from research.report import batchnorm_panels as draw
+from research.report import batchnorm_tables as tables
+from research.report.batchnorm_arms import LP, PAIR, at_low_rate, layers_like, present
+from research.report.batchnorm_claims import judged_beside
+from research.report.batchnorm_tables import Reference
+
+study = Study(
+    title="BatchNorm in a deep linear network",
+    question="With no non-linearity and no batch noise, does BatchNorm steady each layer's "
+    "gradient, or smooth the landscape?",
+    axes=("model.norm", "optimizer.learning_rate"),
+    source=claims.PAPER,
+    notes="Two choices are inferred from the paper's plotted losses: the squared error is summed "
+    "over samples and outputs, and the target matrix is U(0, 1), where its text says Gaussian. "
+    "Lines are medians over seeds, in a band over the seeds.",
+)
+
+PAPER_DEPTH = 25
+
+
+@study.figure("Training and gradient drift (figure 3b)")
+def drift(runs: Runs) -> Figure:
+    """How a layer's gradient changes when only the layers before it take their update. With no
+    drift, the L2 difference is 0 and the cosine 1. Where a gradient is exactly zero the cosine is
+    NaN, and the panel counts those."""
+    return figures.drift(runs, layers_like(runs, (9, 17), of=PAPER_DEPTH))
+
+
+judged_beside(study, drift, claims.trains_faster, claims.drift_not_reduced, claims.drift_raised)
+
+
+@study.figure("Activation distributions (figure 9)")
+def distributions(runs: Runs) -> Figure:
+    """One unit's histogram over the batch, from the start of training (back) to its end (front),
+    in the first seed. The paper shows one net; here both are."""
+    arms, layers = present(runs, PAIR), layers_like(runs, (1, 11, 24), of=PAPER_DEPTH)
+    figure = draw.page(1.8 * len(arms))
+    grid = figure.subplots(len(arms), len(layers), squeeze=False)
+    draw.ridges(grid, arms, layers, layers_across=True)
+    return figure
+
+
+judged_beside(study, distributions, claims.moves_as_much)
+
+
+@study.figure("Movement by depth")
+def movement(runs: Runs) -> Figure:
+    """How far a unit's distribution moves: √(Δmean² + Δstd²), averaged over units and probes."""
+    return figures.movement_by_depth(runs, PAIR)
+
+
+judged_beside(study, movement, claims.deeper_moves_more)
+
+
+@study.figure("The landscape along the gradient (figure 10)")
+def landscape(runs: Runs) -> Figure:
+    """At each probe, steps of several sizes are tried along the gradient. Shaded: the range of (a)
+    the loss and (b) the gradient's change, in the first seed. (c) The largest change per distance
+    moved."""
+    return figures.landscape(runs)
+
+
+judged_beside(study, landscape, claims.narrows_loss_range, claims.lowers_beta)
+
+
+@study.figure("Gradient change against step size (figure 11b)")
+def predictiveness(runs: Runs) -> Figure:
+    """How far the gradient changes along its own direction: one line a probe, in the first seed."""
+    return figures.predictiveness(runs, log=True)
+
+
+judged_beside(study, predictiveness, claims.gradients_more_predictive)
+
+
+@study.figure("The landscape at the lower rate")
+def landscape_low_rate(runs: Runs) -> Figure:
+    """The measures of figure 10 at the lower rate, for which the paper shows only drift."""
+    return figures.landscape(at_low_rate(runs))
+
+
+judged_beside(study, landscape_low_rate, claims.smoother_at_low_rate)
+
+
+@study.figure("Effective β against 2 / rate")
+def edge_of_stability(runs: Runs) -> Figure:
+    """Gradient descent is stable only below a curvature of 2 / rate. If β sits there in both nets,
+    the rate sets it, and not the norm. Left: all sizes. Right: those up to the step taken."""
+    return figures.edge_of_stability(runs)
+
+
+judged_beside(study, edge_of_stability, claims.beta_at_edge, claims.beta_at_edge_at_low_rate)
+
+
+@study.figure("Training with other norms (figure 5b)")
+def lp_training(runs: Runs) -> Figure:
+    """The Lp norms subtract the batch mean, and divide by a p-norm taken before centring."""
+    return figures.lp_training(runs)
+
+
+@study.figure("The landscape with other norms (figure 13)")
+def lp_landscape(runs: Runs) -> Figure:
+    """Training, and the measures of figure 10, for every norm."""
+    return figures.lp_landscape(runs)
+
+
+judged_beside(study, lp_landscape, *map(claims.same_benefits, LP))
+
+
+@study.figure("Theorem 4.1 in the trained net")
+def theorem(runs: Runs) -> Figure:
+    """For the gradients d at BatchNorm's input and g at its output, the theorem predicts ‖d‖² =
+    (scale / std)² (‖g‖² - ⟨1, g⟩² / m - ⟨g, ŷ⟩² / m). A dot is one unit at one probe. The net
+    runs in float32 with an epsilon of 1e-5, which the theorem leaves out."""
+    return figures.identity(runs)
+
+
+judged_beside(study, theorem, claims.gradient_identity)
+
+
+@study.table("Our values beside the paper's")
+def reference(runs: Runs) -> pd.DataFrame:
+    """The paper's values are read from its plots, of 10,000 steps. Ours are medians over seeds,
+    with their range. Settled β is the median over the second half of training."""
+
+    def cosine(run: Run) -> float:
+        (layer,) = layers_like(runs, (17,), of=PAPER_DEPTH)
+        return measures.quantile(run.series("drift/cosine").sel(layer=layer), 0.5)
+
+    losses = {"none": "1,700", "batch": "480", "l1": "100", "l2": "480", "linf": "1,000"}
+    settled, largest = measures.settled(measures.beta), measures.largest(measures.beta)
+    rows = [
+        *(Reference("final loss", lambda r: r.final_loss, n, 1e-6, v) for n, v in losses.items()),
+        Reference("median cosine, layer 17", cosine, "none", 1e-7, "1"),
+        Reference("median cosine, layer 17", cosine, "batch", 1e-7, "negative, then erratic"),
+        *(Reference("settled β", settled, norm, 1e-6, "2e6") for norm in PAIR),
+        Reference("largest β", largest, "none", 1e-6, "spikes"),
+        Reference("largest β", largest, "batch", 1e-6, "no such spikes"),
+        *(Reference("settled β", settled, norm, 1e-7, "not shown") for norm in PAIR),
+    ]
+    return tables.beside_paper(runs, rows)
+
+
+study.table("Smoothness of every net")(tables.smoothness)

@@ -1,0 +1,221 @@
+"""Why BatchNorm helps, in a VGG. Figure numbers are those of arXiv 1805.11604v3."""
+
+import itertools
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from research.report import Runs, Study, legend, panels
+from research.report import batchnorm_claims as claims
+from research.report import batchnorm_figures as figures
+from research.report import batchnorm_measures as measures
+from research.report import batchnorm_panels as draw
+from research.report import batchnorm_tables as tables
+from research.report.batchnorm_arms import (
+    LP,
+    NOISY,
+    PAIR,
+    first_seed,
+    layers_like,
+    main_rate,
+    pairs_at,
+    present,
+    rates,
+)
+from research.report.batchnorm_claims import judged_beside
+from research.report.batchnorm_tables import Reference
+
+study = Study(
+    title="BatchNorm in a VGG",
+    question="Does BatchNorm help by steadying each layer's input, or by smoothing the landscape?",
+    axes=("model.norm", "optimizer.learning_rate"),
+    source=claims.PAPER,
+    notes="Lines are medians over seeds, in a band over the seeds. Training accuracy is a moving "
+    "average over batches. Layers are drawn at the same relative depth as the paper's. Activations "
+    "are the non-linearity's input, after any norm and noise.",
+)
+
+PAPER_DEPTH = 14
+
+
+@study.figure("Training with and without BatchNorm (figure 1)")
+def training(runs: Runs) -> Figure:
+    """Accuracy at the main rate and above it. Right: one unit's histogram over the batch, from the
+    start of training (back) to its end (front), in the first seed."""
+    arms, layers = present(runs, PAIR), layers_like(runs, (3, 11), of=PAPER_DEPTH)
+    figure = draw.page(2.7)
+    grid = figure.add_gridspec(1, 3, width_ratios=(1, 1, 1.7))
+    train, test = figure.add_subplot(grid[0], title="(a)"), figure.add_subplot(grid[1], title="(b)")
+    pairs = pairs_at(runs, [rate for rate in rates(runs) if rate >= main_rate(runs)])
+    for rate, dashes in zip(sorted(pairs), itertools.cycle(("-", "--", "-."))):
+        draw.training(train, pairs[rate], rate=True, linestyle=dashes)
+        draw.testing(test, pairs[rate], rate=True, linestyle=dashes)
+    draw.ridges(grid[2].subgridspec(len(layers), len(arms)).subplots(squeeze=False), arms, layers)
+    legend(figure)
+    return figure
+
+
+judged_beside(
+    study, training, claims.trains_faster, claims.survives_high_rate, claims.moves_as_much
+)
+
+
+@study.figure("Noise after BatchNorm (figure 2)")
+def noise(runs: Runs) -> Figure:
+    """The noise shifts and scales every unit anew at every step. Left: training, with the control
+    that has the noise and no BatchNorm. Right: one unit's histogram through training."""
+    arms, layers = present(runs, NOISY), layers_like(runs, (2, 9, 13), of=PAPER_DEPTH)
+    figure = draw.page(3.4)
+    grid = figure.add_gridspec(1, 2, width_ratios=(1, 1.6))
+    draw.training(figure.add_subplot(grid[0]), present(runs, (*NOISY, "noise")))
+    draw.ridges(grid[1].subgridspec(len(layers), len(arms)).subplots(squeeze=False), arms, layers)
+    legend(figure)
+    return figure
+
+
+judged_beside(study, noise, claims.noisy_trains_faster, claims.noise_stops_plain)
+
+
+@study.figure("Test accuracy with noise")
+def noise_test(runs: Runs) -> Figure:
+    """The noise scales activations by 1.125 on average, so evaluation uses its expectation instead
+    of switching it off. The paper does not say what it does."""
+    figure, (ax,) = panels()
+    draw.testing(ax, present(runs, (*NOISY, "noise")))
+    legend(figure)
+    return figure
+
+
+judged_beside(study, noise_test, claims.noisy_tests_as_well)
+
+
+@study.figure("Movement of one unit's mean and variance (figure 8)")
+def moments(runs: Runs) -> Figure:
+    """Above: the size of the change from one step to the next. Below: the change since step 0.
+    Each is for the layer's first unit, in the first seed."""
+    arms = {norm: Runs([first_seed(seeds)]) for norm, seeds in present(runs, NOISY).items()}
+    layers = layers_like(runs, (2, 9, 13), of=PAPER_DEPTH)
+    shown = list(itertools.product((False, True), layers, ("mean", "variance")))
+    figure, axes = panels(len(shown), columns=2, x="step", height=0.95, sharex=True)
+    for ax, (since_start, layer, moment) in zip(axes, shown, strict=True):
+        draw.moment(ax, arms, layer, moment, since_start=since_start)
+        if layer == layers[0]:
+            ax.set_title(f"Δ {moment} since step 0" if since_start else f"|Δ {moment}| in one step")
+        if moment == "mean":
+            ax.set_ylabel(draw.layer_title(layer))
+    figure.align_ylabels()
+    legend(figure)
+    return figure
+
+
+judged_beside(study, moments, claims.noise_moves_more)
+
+
+@study.figure("Movement by depth")
+def movement(runs: Runs) -> Figure:
+    """How far a unit's distribution moves: √(Δmean² + Δstd²), averaged over probes and over the
+    first 16 units. From one step to the next, the batch changes too."""
+    return figures.movement_by_depth(runs, NOISY)
+
+
+judged_beside(study, movement, claims.deeper_moves_more)
+
+
+@study.figure("Training and gradient drift (figure 3a)")
+def drift(runs: Runs) -> Figure:
+    """How a layer's gradient changes when only the layers before it take their update. With no
+    drift, the L2 difference is 0 and the cosine 1. Where a gradient is exactly zero the cosine is
+    NaN, and the panel counts those."""
+    return figures.drift(runs, layers_like(runs, (5, 10), of=PAPER_DEPTH))
+
+
+judged_beside(study, drift, claims.drift_not_reduced, claims.drift_raised)
+
+
+@study.figure("The landscape along the gradient (figure 4)")
+def landscape(runs: Runs) -> Figure:
+    """At each probe, steps of several sizes are tried along the gradient. Shaded: the range of (a)
+    the loss and (b) the gradient's change, in the first seed. (c) The largest change per distance
+    moved."""
+    return figures.landscape(runs)
+
+
+judged_beside(study, landscape, claims.narrows_loss_range, claims.lowers_beta)
+
+
+@study.figure("Gradient change against step size (figure 11a)")
+def predictiveness(runs: Runs) -> Figure:
+    """How far the gradient changes along its own direction: one line a probe, in the first seed."""
+    return figures.predictiveness(runs, log=False)
+
+
+judged_beside(study, predictiveness, claims.gradients_more_predictive)
+
+
+@study.figure("Effective β against 2 / rate")
+def edge_of_stability(runs: Runs) -> Figure:
+    """Gradient descent is stable only below a curvature of 2 / rate. If β sits there in both nets,
+    the rate sets it, and not the norm. Left: all sizes. Right: those up to the step taken."""
+    return figures.edge_of_stability(runs)
+
+
+judged_beside(study, edge_of_stability, claims.beta_at_edge, claims.beta_at_edge_at_low_rate)
+
+
+@study.figure("Training with other norms (figure 5a)")
+def lp_training(runs: Runs) -> Figure:
+    """The Lp norms subtract the batch mean, and divide by a p-norm taken before centring."""
+    return figures.lp_training(runs)
+
+
+@study.figure("Activation distributions with other norms (figure 6)")
+def lp_distributions(runs: Runs) -> Figure:
+    """One unit's histogram over the batch through training, in the first seed."""
+    arms = present(runs, (*PAIR, *LP))
+    figure = draw.page(1.9)
+    grid = figure.subplots(1, len(arms), squeeze=False)
+    draw.ridges(grid, arms, layers_like(runs, (11,), of=PAPER_DEPTH))
+    return figure
+
+
+@study.figure("The landscape with other norms (figure 12)")
+def lp_landscape(runs: Runs) -> Figure:
+    """Training, and the measures of figure 4, for every norm."""
+    return figures.lp_landscape(runs)
+
+
+judged_beside(study, lp_landscape, *map(claims.same_benefits, LP))
+
+
+@study.figure("Theorem 4.1 in the trained net")
+def theorem(runs: Runs) -> Figure:
+    """For the gradients d at BatchNorm's input and g at its output, the theorem predicts ‖d‖² =
+    (scale / std)² (‖g‖² - ⟨1, g⟩² / m - ⟨g, ŷ⟩² / m), where m counts samples and positions. A dot
+    is one unit at one probe. The net runs in float32 with an epsilon of 1e-5, which the theorem
+    leaves out."""
+    return figures.identity(runs)
+
+
+judged_beside(study, theorem, claims.gradient_identity)
+
+
+@study.table("Our values beside the paper's")
+def reference(runs: Runs) -> pd.DataFrame:
+    """The paper trains a full-width VGG on CIFAR-10 for 15,000 steps, so only the paper scale
+    should match it. Ours are medians over seeds, with their range."""
+    paper = {
+        ("none", 0.1): "80",
+        ("batch", 0.1): "83",
+        ("noisy_batch", 0.1): "not given",
+        ("noise", 0.1): "does not train",
+        ("none", 0.5): "does not train",
+        ("batch", 0.5): "trains",
+    }
+    rows = [
+        Reference("test accuracy (%)", measures.final_test_accuracy, norm, rate, value)
+        for (norm, rate), value in paper.items()
+    ]
+    return tables.beside_paper(runs, rows)
+
+
+study.table("Smoothness of every net")(tables.smoothness)

@@ -1,0 +1,162 @@
+"""The figures that both BatchNorm studies draw, in the paper's layouts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.collections import LineCollection
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+
+from research.report import batchnorm_measures as measures
+from research.report import batchnorm_panels as draw
+from research.report.batchnorm_arms import (
+    LP,
+    NAMES,
+    PAIR,
+    arm,
+    first_seed,
+    pairs_at,
+    present,
+    rates_from_main,
+)
+from research.report.grouping import with_outcome
+from research.report.parts import guide, over_layers
+from research.report.points import record
+from research.report.style import legend, log_scale, note, panels
+from research.store.runs import Runs
+
+MOST_DOTS = 1500
+
+
+def drift(runs: Runs, layers: list[str]) -> Figure:
+    """Figure 3: for each rate, training beside each layer's L2 difference over its cosine."""
+    pairs = pairs_at(runs, rates_from_main(runs))
+    figure = draw.page(2.4 * len(pairs))
+    grid = figure.add_gridspec(2 * len(pairs), 1 + len(layers))
+    for top, (rate, arms) in zip(range(0, grid.nrows, 2), pairs.items(), strict=True):
+        progress = figure.add_subplot(grid[top : top + 2, 0], title=f"rate {rate:g}")
+        draw.training(progress, arms)
+        for column, layer in enumerate(layers, 1):
+            difference = figure.add_subplot(grid[top, column], title=draw.layer_title(layer))
+            cosine = figure.add_subplot(grid[top + 1, column], sharex=difference, xlabel="step")
+            draw.drift(difference, cosine, arms, layer)
+            difference.tick_params(labelbottom=False)
+            difference.set_ylabel("L2 difference")
+            cosine.set_ylabel("cosine")
+    figure.align_ylabels()
+    legend(figure)
+    return figure
+
+
+def landscape(runs: Runs) -> Figure:
+    """Figures 4 and 10."""
+    arms = present(runs, PAIR)
+    titles = ["(a) loss landscape", "(b) gradient predictiveness", "(c) effective β"]
+    figure, (loss, change, beta) = panels(titles, height=2.0)
+    draw.sweep_range(loss, arms, "loss", "loss")
+    draw.sweep_range(change, arms, "gradient_change", "gradient change")
+    draw.beta(beta, arms)
+    legend(figure)
+    return figure
+
+
+def lp_training(runs: Runs) -> Figure:
+    """Figure 5."""
+    figure, (ax,) = panels()
+    draw.training(ax, present(runs, (*PAIR, *LP)))
+    legend(figure)
+    return figure
+
+
+def lp_landscape(runs: Runs) -> Figure:
+    """Figures 12 and 13."""
+    arms = present(runs, (*PAIR, *LP))
+    titles = ["(a) training", "(c) gradient predictiveness", "(b) loss landscape"]
+    figure, (progress, change, loss, beta) = panels([*titles, "(d) effective β"], columns=2)
+    draw.training(progress, arms)
+    draw.sweep_range(loss, arms, "loss", "loss")
+    draw.sweep_range(change, arms, "gradient_change", "gradient change")
+    draw.beta(beta, arms)
+    legend(figure)
+    return figure
+
+
+def predictiveness(runs: Runs, *, log: bool) -> Figure:
+    """Figure 11: a line for each probe, coloured by its step."""
+    chosen = {norm: first_seed(seeds) for norm, seeds in present(runs, PAIR).items()}
+    titles = [with_outcome(NAMES[norm], Runs([run])) for norm, run in chosen.items()]
+    figure, axes = panels(titles, x="step size", y="gradient change", sharex=True, sharey=True)
+    when = Normalize(0, runs[0].config.train.steps)
+    for ax, run in zip(axes, chosen.values(), strict=True):
+        change = run.series("step_sweep/gradient_change").sortby("size")
+        x, y = run.series("step_sweep/step_size").sortby("size").values, change.values
+        y = np.where(np.isfinite(y), y, np.nan)
+        steps = change["step"].values
+        lines = LineCollection(list(np.stack([x, y], -1)), array=steps, norm=when, linewidths=0.7)
+        ax.add_collection(lines)
+        ax.autoscale()
+        names = np.repeat([f"step {step}" for step in steps], x.shape[1])
+        record(lines, series=names, x=x.ravel(), y=y.ravel())
+        if log and ax.dataLim.y1 > 0:
+            ax.set(xscale="log", yscale="log")
+    figure.colorbar(lines, ax=axes, label="training step").outline.set_visible(False)
+    return figure
+
+
+def edge_of_stability(runs: Runs) -> Figure:
+    pairs = pairs_at(runs, rates_from_main(runs))
+    spans = {"all sizes": measures.beta, "sizes up to the rate": measures.beta_within_step}
+    shown = [(rate, span) for rate in pairs for span in spans]
+    titles = [f"rate {rate:g}, {span}" for rate, span in shown]
+    figure, axes = panels(titles, columns=2, height=1.7, sharex=True, sharey="row")
+    for ax, (rate, span) in zip(axes, shown, strict=True):
+        if rate:
+            guide(ax, 2 / rate, "2 / rate")
+        draw.beta(ax, pairs[rate], spans[span])
+        ax.label_outer()
+    legend(figure)
+    return figure
+
+
+def identity(runs: Runs) -> Figure:
+    seeds = arm(runs, "batch")
+    figure, (sides, gaps) = panels(["the two sides", "their relative gap"])
+    run = first_seed(seeds)
+    x, y = (run.series(f"norm_gradient/{side}").values for side in ("predicted", "measured"))
+    shown = (x > 0) & (y > 0) & np.isfinite(x + y)
+    if shown.any():
+        every = -(-int(shown.sum()) // MOST_DOTS)
+        x, y = x[shown][::every], y[shown][::every]
+        sides.plot(x, y, ".", color=draw.COLOUR["batch"], markersize=3, label="_units")
+        ends = [x.min(), x.max()]
+        sides.plot(ends, ends, color="black", linewidth=0.6, label="equality")
+        sides.set(xscale="log", yscale="log")
+    else:
+        note(sides, "no positive, finite values")
+    sides.set(xlabel="predicted ‖d‖²", ylabel="measured ‖d‖²")
+    draw.curves(
+        gaps,
+        {"batch": seeds},
+        lambda run: over_layers(measures.identity_error(run).max(["step", "unit"]))[:-1],
+        marker="o",
+    )
+    guide(gaps, measures.IDENTITY_ERROR, "threshold")
+    gaps.set(xlabel="layer", ylabel="largest gap")
+    gaps.locator_params(axis="x", integer=True)
+    log_scale(gaps)
+    legend(figure)
+    return figure
+
+
+def movement_by_depth(runs: Runs, norms: Sequence[str]) -> Figure:
+    arms = present(runs, norms)
+    figure, (total, single) = panels(["since step 0", "in one step"], x="layer", y="movement")
+    draw.curves(total, arms, lambda run: over_layers(measures.movement(run)), marker="o")
+    draw.curves(
+        single, arms, lambda run: over_layers(measures.movement(run, since_start=False)), marker="o"
+    )
+    for ax in (total, single):
+        ax.locator_params(axis="x", integer=True)
+    log_scale(total, single)
+    legend(figure)
+    return figure

@@ -1,0 +1,82 @@
+"""The BatchNorm studies' tables. A cell is the median over seeds, with their range."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from research.errors import MissingRuns
+from research.report import batchnorm_measures as measures
+from research.report.batchnorm_arms import LP, NAMES, PAIR, rates
+from research.report.batchnorm_measures import Statistic
+from research.report.evidence import per_seed
+from research.report.grouping import NOT_CONVERGED, failures, with_outcome
+from research.store.runs import Runs
+
+
+class Reference(NamedTuple):
+    quantity: str
+    statistic: Statistic
+    norm: str
+    rate: float
+    paper: str
+
+
+def beside_paper(runs: Runs, references: Iterable[Reference]) -> pd.DataFrame:
+    def ours(statistic: Statistic, norm: str, rate: float) -> str:
+        try:
+            seeds = runs.where(norm=norm, learning_rate=rate)
+        except MissingRuns:
+            return "not run"
+        cell = _cell(seeds, statistic)
+        return NOT_CONVERGED if failures(seeds) == len(seeds) else with_outcome(cell, seeds)
+
+    rows = [
+        (quantity, NAMES[norm], f"{rate:g}", paper, ours(statistic, norm, rate))
+        for quantity, statistic, norm, rate, paper in references
+    ]
+    return pd.DataFrame(rows, columns=["quantity", "net", "rate", "paper", "ours"])
+
+
+def smoothness(runs: Runs) -> pd.DataFrame:
+    """The loss range, the gradient change and β are 90% quantiles over probes, as in the claims.
+    Settled β is the median over the second half of training. Cells are medians over seeds, with
+    their range."""
+    columns = {
+        "loss range": measures.near_worst(measures.loss_range),
+        "gradient change": measures.near_worst(measures.gradient_change),
+        "β": measures.near_worst(measures.beta),
+        "settled β, all sizes": measures.settled(measures.beta),
+        "settled β, up to the rate": measures.settled(measures.beta_within_step),
+    }
+    rows = []
+    for rate in rates(runs):
+        found = runs.where(learning_rate=rate).by("norm")
+        for norm in filter(found.__contains__, (*PAIR, *LP)):
+            rows.append(
+                {"net": with_outcome(NAMES[norm], found[norm]), "rate": f"{rate:g}"}
+                | {name: _cell(found[norm], statistic) for name, statistic in columns.items()}
+                | {"2 / rate": _short(2 / rate) if rate else ""}
+            )
+    return pd.DataFrame(rows)
+
+
+def _cell(seeds: Runs, statistic: Statistic) -> str:
+    sound = Runs(run for run in seeds if run.status != "diverged")
+    if not sound:
+        return ""
+    try:
+        values = per_seed(statistic, sound)
+    except MissingRuns:
+        return "not measured"
+    spread = f" ({_short(values.min())} to {_short(values.max())})" if len(values) > 1 else ""
+    return _short(np.median(values)) + spread
+
+
+def _short(value: float) -> str:
+    if np.isnan(value):
+        return "NaN"
+    if 1e3 <= abs(value) < 1e5:
+        return f"{value:,.0f}"
+    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
