@@ -108,7 +108,7 @@ def lp_training(runs: Runs) -> Figure:
 
 @study.figure("The landscape with other norms (figure 13)")
 def lp_landscape(runs: Runs) -> Figure:
-    """Training, and the measures of figure 10, for every norm."""
+    """Training, and the measures of figure 10, for every norm. Ranges are outlined."""
     return figures.lp_landscape(runs)
 
 

@@ -43,14 +43,11 @@ def training(runs: Runs) -> Figure:
     """Accuracy at the main rate and above it. Right: one unit's histogram over the batch, from the
     start of training (back) to its end (front), in the first seed."""
     arms, layers = present(runs, PAIR), layers_like(runs, (3, 11), of=PAPER_DEPTH)
-    figure = draw.page(2.7)
-    grid = figure.add_gridspec(1, 3, width_ratios=(1, 1, 1.7))
-    train, test = figure.add_subplot(grid[0], title="(a)"), figure.add_subplot(grid[1], title="(b)")
+    figure, (train, test) = draw.beside_ridges(arms, layers, widths=[1.5, 1.5], height=2.6)
     pairs = pairs_at(runs, [rate for rate in rates(runs) if rate >= main_rate(runs)])
     for rate, dashes in zip(sorted(pairs), itertools.cycle(("-", "--", "-."))):
         draw.training(train, pairs[rate], rate=True, linestyle=dashes)
         draw.testing(test, pairs[rate], rate=True, linestyle=dashes)
-    draw.ridges(grid[2].subgridspec(len(layers), len(arms)).subplots(squeeze=False), arms, layers)
     legend(figure)
     return figure
 
@@ -65,10 +62,8 @@ def noise(runs: Runs) -> Figure:
     """The noise shifts and scales every unit anew at every step. Left: training, with the control
     that has the noise and no BatchNorm. Right: one unit's histogram through training."""
     arms, layers = present(runs, NOISY), layers_like(runs, (2, 9, 13), of=PAPER_DEPTH)
-    figure = draw.page(3.4)
-    grid = figure.add_gridspec(1, 2, width_ratios=(1, 1.6))
-    draw.training(figure.add_subplot(grid[0]), present(runs, (*NOISY, "noise")))
-    draw.ridges(grid[1].subgridspec(len(layers), len(arms)).subplots(squeeze=False), arms, layers)
+    figure, (train,) = draw.beside_ridges(arms, layers, widths=[2.2], height=3.3)
+    draw.training(train, present(runs, (*NOISY, "noise")))
     legend(figure)
     return figure
 
@@ -103,7 +98,6 @@ def moments(runs: Runs) -> Figure:
             ax.set_title(f"Δ {moment} since step 0" if since_start else f"|Δ {moment}| in one step")
         if moment == "mean":
             ax.set_ylabel(draw.layer_title(layer))
-    figure.align_ylabels()
     legend(figure)
     return figure
 
@@ -180,7 +174,7 @@ def lp_distributions(runs: Runs) -> Figure:
 
 @study.figure("The landscape with other norms (figure 12)")
 def lp_landscape(runs: Runs) -> Figure:
-    """Training, and the measures of figure 4, for every norm."""
+    """Training, and the measures of figure 4, for every norm. Ranges are outlined."""
     return figures.lp_landscape(runs)
 
 

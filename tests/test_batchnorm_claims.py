@@ -192,7 +192,7 @@ def test_movement_puts_mean_and_spread_on_one_scale():
 
 
 @pytest.mark.parametrize(
-    ("depth", "expected"), [(14, [2, 9, 13]), (9, [2, 6, 8]), (4, [1, 2, 3]), (2, [1])]
+    ("depth", "expected"), [(14, [2, 9, 13]), (9, [2, 6, 8]), (4, [2, 3]), (2, [1])]
 )
 def test_layers_are_chosen_by_relative_depth(depth, expected):
     runs = Runs([Constructed("none", depth=depth)])

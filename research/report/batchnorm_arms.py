@@ -1,5 +1,6 @@
 """Finds the BatchNorm studies' arms and layers, at any rate and depth."""
 
+import math
 from collections.abc import Iterable
 
 from research.errors import MissingRuns
@@ -71,5 +72,6 @@ def layers_like(runs: Runs, numbers: Iterable[int], *, of: int) -> list[str]:
     hidden = runs[0].layers[:-1]
     if not hidden:
         raise MissingRuns("The net has no hidden layer.")
-    places = {round((number - 1) / (of - 2) * (len(hidden) - 1)) for number in numbers}
+    # Rounding up keeps a shallow net from showing layer 1, whose input never changes.
+    places = {math.ceil((number - 1) * (len(hidden) - 1) / (of - 2)) for number in numbers}
     return [hidden[place] for place in sorted(places)]

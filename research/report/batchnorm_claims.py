@@ -39,7 +39,7 @@ from research.report.evidence import (
 )
 from research.report.grouping import with_outcome
 from research.report.study import Analysis, Study
-from research.store.runs import Run, Runs
+from research.store.runs import Runs
 
 PAPER = "Santurkar et al. (2018)"
 OBJECTION = "Cohen et al. (2021)"
@@ -111,13 +111,10 @@ def _against_guessing(runs: Runs, norm: str) -> Compared:
 
 
 def _cosine_lost(runs: Runs) -> Compared:
-    undefined = sum(int(measures.drift(run, "cosine").isnull().sum()) for run in _pair(runs))
+    sound = [run for norm in PAIR for run in arm(runs, norm) if run.status != "diverged"]
+    undefined = sum(int(measures.drift(run, "cosine").isnull().sum()) for run in sound)
     remark = f" (without {undefined} that are NaN, as a gradient is zero)" if undefined else ""
     return _gap(runs, PAIR, f"median cosine{remark}", _unless_diverged(measures.drift_cosine))
-
-
-def _pair(runs: Runs) -> list[Run]:
-    return [run for norm in PAIR for run in arm(runs, norm)]
 
 
 @claim(FASTER, f"{PAPER}, figures 1 and 3")

@@ -43,7 +43,6 @@ def drift(runs: Runs, layers: list[str]) -> Figure:
             difference.tick_params(labelbottom=False)
             difference.set_ylabel("L2 difference")
             cosine.set_ylabel("cosine")
-    figure.align_ylabels()
     legend(figure)
     return figure
 

@@ -1,5 +1,6 @@
 """The single panels that the BatchNorm figures are laid out from."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,14 +30,29 @@ def page(height: float) -> Figure:
     return figure
 
 
+def beside_ridges(
+    arms: Arms, layers: list[str], widths: list[float], height: float
+) -> tuple[Figure, list[Axes]]:
+    """Empty full-height panels of these widths, left of ridge plots that are 1 wide."""
+    figure = page(height)
+    ratios = widths + [1] * len(arms)
+    grid = figure.add_gridspec(len(layers), len(ratios), width_ratios=ratios)
+    empty = [figure.add_subplot(grid[:, column]) for column in range(len(widths))]
+    cells = itertools.product(range(len(layers)), range(len(widths), len(ratios)))
+    axes = np.array([figure.add_subplot(grid[cell]) for cell in cells])
+    ridges(axes.reshape(len(layers), len(arms)), arms, layers)
+    return figure, empty
+
+
 def layer_title(layer: str) -> str:
     return layer.replace("_", " ")
 
 
 def curves(ax: Axes, arms: Arms, measure: Measure, *, rate: bool = False, **style: Any) -> None:
     """A seed band for each norm. One legend may serve several rates, so a failure names its own."""
-    for norm, seeds in arms.items():
-        name = NAMES[norm]
+    # An arm that blew up goes last, so that the others set the panel's limits.
+    for norm in sorted(arms, key=lambda norm: all(run.status == "diverged" for run in arms[norm])):
+        seeds, name = arms[norm], NAMES[norm]
         if rate or failures(seeds):
             name += f", rate {seeds[0].config.optimizer.learning_rate:g}"
         bands(ax, {name: seeds}, measure, colour={name: COLOUR[norm]}, **{"linewidth": 1, **style})
@@ -72,7 +88,8 @@ def drift(difference: Axes, cosine: Axes, arms: Arms, layer: str) -> None:
     curves(difference, arms, at_layer("l2"))
     log_scale(difference)
     curves(cosine, arms, at_layer("cosine"))
-    cosine.set(ylim=(-1.1, 1.1), yticks=(-1, 0, 1))
+    cosine.set_yticks((-1, 0, 1))
+    cosine.set_ylim(min(cosine.dataLim.y0, 0) - 0.1, 1.1)
     sound = [run for seeds in arms.values() for run in seeds if run.status != "diverged"]
     if undefined := sum(int(at_layer("cosine")(run).isnull().sum()) for run in sound):
         note(cosine, f"{undefined} NaN: zero gradient", y=0.25)
@@ -84,8 +101,8 @@ def sweep_range(ax: Axes, arms: Arms, name: str, label: str) -> None:
     for norm, seeds in arms.items():
         run = first_seed(seeds)
         values = measures.swept(run, name)
-        overflows += int(np.isinf(values).any("size").sum())
         finite = values.where(np.isfinite(values))
+        overflows += int(finite.isnull().any("size").sum())
         steps, low, high = values["step"], finite.min("size"), finite.max("size")
         # Many fills blend to grey, so the more there are, the more their outlines must tell.
         fill = to_rgba(COLOUR[norm], 1.2 / max(len(arms), 2) ** 2)
@@ -95,7 +112,7 @@ def sweep_range(ax: Axes, arms: Arms, name: str, label: str) -> None:
     ax.set(xlabel="step", ylabel=label)
     log_scale(ax)
     if overflows:
-        note(ax, f"{overflows} probes overflow")
+        note(ax, f"probes that overflow: {overflows}")
 
 
 def beta(ax: Axes, arms: Arms, curve: measures.Curve = measures.beta) -> None:
@@ -116,6 +133,7 @@ def moment(ax: Axes, arms: Arms, layer: str, name: str, *, since_start: bool) ->
 
 def ridges(grid: np.ndarray, arms: Arms, layers: list[str], *, layers_across: bool = False) -> None:
     """One unit's histogram through time, in each arm's first seed. Layers go down by default."""
+    same_steps = len({first_seed(seeds).step for seeds in arms.values()}) == 1
     for norm, strip in zip(arms, grid if layers_across else grid.T, strict=True):
         run = first_seed(arms[norm])
         net = NAMES[norm] + ("" if run.converged else f"\n({NOT_CONVERGED})")
@@ -127,8 +145,8 @@ def ridges(grid: np.ndarray, arms: Arms, layers: list[str], *, layers_across: bo
             if ax in grid[0]:
                 ax.set_title(across, size=8)
             if ax in grid[:, 0]:
-                ax.set_ylabel(f"{down}\nstep")
-            elif run.status != "diverged":  # A run that stopped early has steps of its own.
+                ax.set_ylabel(f"{down}\nstep", size=8)
+            elif same_steps:
                 ax.set_yticks([])
     for ax in grid[-1]:
         ax.set_xlabel("activation")
