@@ -133,8 +133,8 @@ def first_gradient(runs: Runs) -> Figure:
         name: int(per_seed(lambda run: gradient_norms(run)[0, 0] == 0, arm).sum())
         for name, arm in nets.items()
     }
-    if counts := [f"{count} of {name}" for name, count in silent.items() if count]:
-        ax.set_title(f"Seeds with a gradient of 0 at layer 1: {', '.join(counts)}", size=7.5)
+    if counts := [f"{name} {count}" for name, count in silent.items() if count]:
+        ax.set_title(f"Seeds with no gradient at layer 1: {', '.join(counts)}", size=7.5)
     legend(figure)
     return figure
 
@@ -158,7 +158,8 @@ def later_gradients(runs: Runs) -> Figure:
 
 @study.figure("Who solves XOR, by depth")
 def by_depth(runs: Runs) -> Figure:
-    """The share of seeds that solve XOR, at a rate at which a shallow net can learn."""
+    """The share of seeds that solve XOR, at a rate at which a shallow net can learn. The rate and
+    the length of training may differ from those of the deep net above."""
     return share_solved(runs.where(tag="depth"), "hidden", len, "hidden layers")
 
 

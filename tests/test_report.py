@@ -270,12 +270,12 @@ def test_colours_are_stable_and_distinct():
         assert len(set(colours(names).values())) == len(names)
 
 
-def test_thinning_keeps_spikes_gaps_and_ends():
+def test_thinning_keeps_spikes_gaps_ends_and_early_steps():
     curve = np.sin(np.arange(100_003) / 1000)
     curve[[777, 50_001, 70_000]] = 50, -50, np.nan
     kept = thin(curve)
-    assert len(kept) <= MOST_POINTS + 3
-    assert {0, 777, 50_001, 70_000, 100_002} <= set(kept)
+    assert len(kept) <= MOST_POINTS
+    assert {0, 1, 2, 777, 50_001, 70_000, 100_002} <= set(kept)
 
 
 def test_the_points_are_those_drawn():

@@ -1,5 +1,6 @@
 """The numbers behind a figure, read back from what was drawn."""
 
+import math
 import weakref
 from typing import Any
 
@@ -23,13 +24,16 @@ def record(artist: Artist, **columns: Any) -> None:
 
 
 def thin(*curves: np.ndarray, most: int = MOST_POINTS) -> np.ndarray:
-    """The positions worth drawing: both ends, gaps' edges, and each stretch's two extremes."""
+    """The positions worth drawing: each stretch's two extremes, and where a gap begins.
+
+    A fifth of them are spaced geometrically, so that a logarithmic axis keeps its early steps.
+    """
     length = len(curves[0])
     if length <= most:
         return np.arange(length)
-    stretch = -(-2 * length * len(curves) // most)
+    stretch = math.ceil(2 * length * len(curves) / (0.8 * most))
     starts = np.arange(0, length, stretch)
-    kept = [np.array([0, length - 1])]
+    kept = [np.geomspace(1, length, most // 5).round().astype(int) - 1]
     for curve in curves:
         blocks = np.pad(curve, (0, -length % stretch), "edge").reshape(-1, stretch)
         gaps = np.isnan(blocks)

@@ -156,9 +156,9 @@ def finish(figure: Figure) -> None:
 
 
 def _tidy_ticks(axis: Axis) -> None:
+    low, high = sorted(axis.get_view_interval())
     if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
         # Matplotlib's own labels are mathtext, which is off; and ticks are most of drawing time.
-        low, high = sorted(axis.get_view_interval())
         narrow = 0 < high < 8 * low
         plain = narrow or (low > 1e-3 and high < 1e4)
         axis.set_major_formatter("{x:g}" if plain else ticker.FuncFormatter(_power_of_ten))
@@ -170,11 +170,15 @@ def _tidy_ticks(axis: Axis) -> None:
     elif type(locator := axis.get_major_locator()) is ticker.AutoLocator:
         counts = axis.get_label_text().partition(",")[0] in ("step", "layer")
         locator.set_params(nbins=4 if axis is axis.axes.xaxis else 5, integer=counts)
+        extreme = not 1e-4 < max(-low, high) < 1e6
+        if extreme and type(axis.get_major_formatter()) is ticker.ScalarFormatter:
+            # Matplotlib would print a common factor above the axis, where the title is.
+            axis.set_major_formatter(_power_of_ten)
 
 
-def _power_of_ten(value: float, _position: int | None) -> str:
+def _power_of_ten(value: float, _position: float | None) -> str:
     if value in (-1, 0, 1):
         return ticker.Formatter.fix_minus(f"{value:g}")
-    mantissa, exponent = f"{value:.2e}".split("e")
-    factor = {"1.00": "", "-1.00": "-"}.get(mantissa, f"{float(mantissa):g}·")
+    mantissa, exponent = f"{value:.5e}".split("e")
+    factor = {"1": "", "-1": "-"}.get(digits := f"{float(mantissa):g}", f"{digits}·")
     return ticker.Formatter.fix_minus(f"{factor}10{str(int(exponent)).translate(_SUPERSCRIPT)}")
