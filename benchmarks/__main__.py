@@ -1,15 +1,13 @@
 """Times dynamics-lab beside its peers: python -m benchmarks [--data_dir=DIR] [ROW ...]"""
 
-import os
 from collections.abc import Sequence
 
-from absl import app, flags, logging
+from absl import app, logging
 
 from benchmarks import curvature, dense, vgg
 from benchmarks.timing import OURS, Row
 from research.errors import InputError, lookup
 
-DATA_DIR = flags.DEFINE_string("data_dir", None, "Where CIFAR-10 is, or is downloaded to.")
 ROWS = {**dense.ROWS, **vgg.ROWS, **curvature.ROWS}
 
 
@@ -28,7 +26,6 @@ def show(row: Row) -> None:
 
 def main(argv: Sequence[str]) -> None:
     logging.set_verbosity(logging.ERROR)
-    os.environ["BENCHMARK_DATA_DIR"] = DATA_DIR.value or ""
     try:
         for measure in [lookup("row", name, ROWS) for name in argv[1:] or ROWS]:
             if row := measure():
@@ -37,4 +34,5 @@ def main(argv: Sequence[str]) -> None:
         raise SystemExit(f"Error: {error}") from None
 
 
-app.run(main)
+if __name__ == "__main__":
+    app.run(main)

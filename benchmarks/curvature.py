@@ -1,7 +1,4 @@
-"""Sharpness and loss surfaces, beside the PyTorch tools that do the same work.
-
-Needs `pip install pyhessian hessian-eigenthings curvlinops-for-pytorch`.
-"""
+"""Sharpness and loss surfaces, beside the PyTorch tools that do the same work."""
 
 import copy
 import functools
@@ -16,6 +13,8 @@ import scipy.sparse.linalg
 import torch
 from jaxtyping import Array, PyTree, Scalar
 
+import research
+from benchmarks import peer, vgg
 from benchmarks.timing import OURS, Row, race
 from research import data
 from research.probes.common import Loss
@@ -192,4 +191,30 @@ def mlp_surface() -> Row:
     return surface_row(work, _mlp_loss, params, batch, _torch_mlp, torch_batch)
 
 
-ROWS = {"mlp_sharpness": mlp_sharpness, "mlp_surface": mlp_surface}
+def _vgg(
+    examples: int,
+) -> tuple[Loss, PyTree, Any, Callable[[PyTree], torch.nn.Module], TorchBatch]:
+    """The plain quarter-width VGG-11 after 100 steps."""
+    bench = vgg.vgg11(width=0.25, norm="none", steps=100, eval_every=0)
+    step = research.replay(research.load(bench.launch())[0], bench.data_dir)[-1]
+    x, labels = bench.examples(slice(examples))
+
+    def to_torch(params: PyTree) -> torch.nn.Module:
+        return peer.network(step.task.specs, params)
+
+    batch = step.task.batch(bench.trainer.train, slice(examples))
+    loss = step.task.evaluation_loss(step.state.statistics)
+    return loss, step.params, batch, to_torch, (x, labels)
+
+
+def vgg_sharpness() -> Row:
+    loss, params, batch, to_torch, torch_batch = _vgg(128)
+    work = "Sharpness to 0.1%: quarter-width VGG-11, 128 images"
+    return sharpness_row(work, loss, params, batch, to_torch(params), torch_batch, 1, 3)
+
+
+def vgg_surface() -> Row:
+    return surface_row("Loss surface, 11 x 11: quarter-width VGG-11, 128 images", *_vgg(128), 11)
+
+
+ROWS = {row.__name__: row for row in (mlp_sharpness, mlp_surface, vgg_sharpness, vgg_surface)}

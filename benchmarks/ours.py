@@ -1,7 +1,6 @@
 """Our side of each race: the code that a launch runs, with its store."""
 
 import itertools
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from absl import flags
 from torch import Tensor, nn
 
 from benchmarks import peer
@@ -17,6 +17,8 @@ from research.data.batches import batch_indices
 from research.plan import Planner
 from research.studies import open_studies
 from research.sweep import Sweep
+
+DATA_DIR = flags.DEFINE_string("data_dir", None, "Where CIFAR-10 is, or is downloaded to.")
 
 
 def study_run(study: str, scale: Any, **fields: Any) -> RunConfig:
@@ -30,7 +32,8 @@ class Bench:
     def __init__(self, config: RunConfig) -> None:
         self.config = config
         self.scratch = tempfile.TemporaryDirectory()
-        self._planner = Planner(Path(d) if (d := os.environ.get("BENCHMARK_DATA_DIR")) else None)
+        self.data_dir = Path(DATA_DIR.value) if DATA_DIR.value else None
+        self._planner = Planner(self.data_dir)
         (self.run,) = self._planner.plan([config])
         self._sweep = Sweep(Path(self.scratch.name))
         self._tags = map(str, itertools.count())

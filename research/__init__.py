@@ -10,6 +10,7 @@ _HOMES = {
     "config": ("RunConfig", "Scale"),
     "errors": ("InputError", "MissingRuns"),
     "afterwards": ("replay",),
+    "sweep": ("run_sweep",),
     "store.workdir": ("load",),
     "store.runs": ("Run", "Runs"),
     "probes.drift": ("gradient_drift",),
@@ -18,7 +19,8 @@ _HOMES = {
     "probes.layers": ("layer_names",),
     "probes.sharpness": ("sharpness",),
     "probes.spectrum": ("hessian_trace", "spectral_density"),
-    "probes.surface": ("interpolate_loss", "loss_line", "loss_surface", "trajectory_plane"),
+    "probes.surface": ("interpolate_loss", "loss_line", "loss_surface"),
+    "probes.trajectory_plane": ("trajectory_plane",),
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULE_OF)

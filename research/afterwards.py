@@ -8,12 +8,13 @@ from typing import Any, overload
 
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree, Scalar
+from jaxtyping import PyTree, Scalar
 
 from research.errors import InputError, lookup
 from research.measurements import PROBES
 from research.plan import Planner
-from research.probes.surface import Surface, loss_surface, trajectory_plane
+from research.probes.surface import Surface, loss_surface
+from research.probes.trajectory_plane import trajectory_plane
 from research.programs import Programs, batch_source
 from research.records import OPTIMIZER, WEIGHTS, Track
 from research.step import DIRECTIONS, NOISE, Batch, Step
@@ -33,10 +34,10 @@ class Replay(Sequence[Step]):
 
     def __init__(self, run: Run, planner: Planner) -> None:
         (planned,) = planner.plan([run.config])
-        if planned.source.dataset.digest != run.data.digest:
+        if planned.identity != run.folder.identities()[run.member]:
             raise InputError(
-                f"{run.config.data.name} has changed since {run.path.name} was trained on it. "
-                "Put the old data back, or train again."
+                f"The data, or your own code, has changed since {run.path.name} was trained. "
+                "Put it back, or train again."
             )
         self.run, self.task = run, planned.task
         splits = planned.source.splits(jax.local_devices()[0])
@@ -72,7 +73,7 @@ class Replay(Sequence[Step]):
         done = self.run.series(known).step if known else []
         wanted = np.flatnonzero(~np.isin(self.steps, done))
         if name in PROBES and len(wanted):
-            for index in wanted:
+            for index in wanted.tolist():
                 self._go_to(index).probe(name)
             tracks = self._trainer.collect().tracks()
         elif len(self) - 1 in wanted and self.run.status == "finished":
@@ -152,7 +153,7 @@ class _Parameters(Sequence[Any]):
     def __len__(self) -> int:
         return len(self._replay)
 
-    def __getitem__(self, index: Any) -> dict[str, dict[str, Array]]:
+    def __getitem__(self, index: Any) -> PyTree:
         return self._replay[index].params
 
 

@@ -9,7 +9,7 @@ import ast
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from absl import flags, logging
 
@@ -22,7 +22,7 @@ USAGE_ERROR = 2
 
 def define_flags() -> flags.FlagValues:
     values = flags.FlagValues()
-    into = {"flag_values": values, "module_name": __name__}
+    into: dict[str, Any] = {"flag_values": values, "module_name": __name__}
     flags.DEFINE_string("config", "tour", "A study's name, or the path of a config file.", **into)
     flags.DEFINE_enum("scale", "quick", get_args(Scale), "How large the study is.", **into)
     flags.DEFINE_string("workdir", None, "Where runs go: runs/NAME. Run again to resume.", **into)
@@ -44,6 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         return USAGE_ERROR
+    except OSError as error:  # Such as a full disk. What was saved before it stays readable.
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
 
@@ -95,13 +98,15 @@ def _run(given: flags.FlagValues) -> int:
 
 
 def _list() -> None:
+    from research.data import DATASETS
     from research.parts import REGISTRIES
 
+    known = {"data.name": DATASETS, **REGISTRIES}
     print("Studies, for --config:")
     for name, path in studies.built_in().items():
         summary = ast.get_docstring(ast.parse(path.read_bytes())) or ""
         print(f"  {name:<17}{summary.splitlines()[0]}")
     print("\nFields, for --set and --sweep, with their defaults and choices:")
     for field, default in RunConfig().flat().items():
-        choices = f"   of {', '.join(REGISTRIES[field])}" if field in REGISTRIES else ""
+        choices = f"   of {', '.join(known[field])}" if field in known else ""
         print(f"  {field} = {default!r}{choices}")

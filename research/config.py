@@ -85,7 +85,7 @@ class TrainConfig(Section):
     loss: str = "cross_entropy"
     precision: Literal["float32", "tensorfloat32", "bfloat16"] = "float32"  # Of matrix products.
     log_every: int = 1
-    # For these three, None is about ten times in the run, and 0 is at its end only.
+    # For these three, None is about ten times in the run, and 0 is only at its start and end.
     eval_every: int | None = None
     weights_every: int | None = None
     checkpoint_every: int | None = None

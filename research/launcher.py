@@ -14,10 +14,11 @@ from rich.filesize import decimal
 
 from research import terminal
 from research.afterwards import Replay
-from research.config import RunConfig, Scale, varying
+from research.config import RunConfig, Scale
 from research.data import default_data_dir
 from research.errors import InputError
-from research.plan import PlannedRun, Planner
+from research.plan import Planner
+from research.report import Runs, Section, arms, summary_table, write_report
 from research.store import workdir as store
 from research.store.folder import exclusive
 from research.studies import Overrides, StudyFile, open_studies
@@ -30,18 +31,16 @@ INTERRUPTED = 130
 def dry_run(studies: Studies, workdir: Path, data_dir: Path | None) -> int:
     sweep, planner = Sweep(workdir), Planner(data_dir)
     for study, configs in studies:
-        runs = planner.plan(configs, study.code_digest)
+        runs = planner.plan(configs)
         sweep.add(runs)
-        paths = [path for path in varying(configs) if path not in ("seed", "probes")]
-        arms: dict[tuple[str, ...], list[PlannedRun]] = {}
-        for run in runs:
-            arms.setdefault(tuple(str(run.config.get(p)) for p in paths), []).append(run)
         rows = []
-        for arm, seeds in arms.items():
+        # Arms are told apart by their configs, which planned runs have too.
+        labelled: dict[str, Any] = arms(Runs(runs))  # type: ignore[arg-type]
+        for arm, seeds in labelled.items():
             steps, parameters = seeds[0].config.train.steps, seeds[0].task.parameters
             disk = decimal(sum(run.disk_bytes for run in seeds))
-            rows.append((*arm, len(seeds), f"{steps:,}", f"{parameters:,}", disk))
-        terminal.print_table(study.name, [*paths, "seeds", "steps", "parameters", "disk"], rows)
+            rows.append((arm, len(seeds), f"{steps:,}", f"{parameters:,}", disk))
+        terminal.print_table(study.name, ["arm", "seeds", "steps", "parameters", "disk"], rows)
     left, disk = sum(len(job.configs) for job in sweep.jobs), decimal(_bytes(sweep.jobs))
     print(f"{left} runs to train into {workdir}: {disk} before compression.")
     return 0
@@ -56,7 +55,7 @@ def launch(
     data_dir: Path | None,
 ) -> int:
     planner = Planner(data_dir)
-    planned = [planner.plan(configs, study.code_digest) for study, configs in studies]
+    planned = [planner.plan(configs) for _, configs in studies]
     with exclusive(workdir):
         sweep = Sweep(workdir)
         entries = [
@@ -109,8 +108,6 @@ def _probe_afterwards(
             names = [*study.afterwards(run.config), *probes]
             if not names or not run.folder.manifest["done"]:
                 continue
-            if run.folder.manifest["code_digest"] != study.code_digest:
-                raise InputError(f"{study.path} has changed since it was launched. Train again.")
             print(f"Probing {run.path.name}: {', '.join(names)}", flush=True)
             replay = Replay(run, planner)
             for name in names:
@@ -118,8 +115,6 @@ def _probe_afterwards(
 
 
 def _report(workdir: Path, opened: Mapping[str, StudyFile]) -> int:
-    from research.report import Section, summary_table, write_report  # Slow, and needed last.
-
     sections = []
     for entry, runs in store.launched_runs(workdir):
         settings = entry["scale"], entry["overrides"], entry["swept"]
@@ -155,7 +150,7 @@ def _check_space(sweep: Sweep) -> None:
 
 
 def _cache_compilations() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(default_data_dir().parent / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from research.registry import Registry
+
 
 class Criterion(NamedTuple):
     per_example: Callable[[Array, Array], Array]  # (outputs, targets) -> one loss an example
@@ -42,11 +44,13 @@ def log_odds(share: Array) -> Array:
     return jnp.log(share / (1 - share))
 
 
-LOSSES = {
-    "cross_entropy": Criterion(cross_entropy, jnp.log, needs_classes=True),
-    "binary_cross_entropy": Criterion(
-        binary_cross_entropy, log_odds, needs_classes=True, one_logit=True
-    ),
-    "squared_error": Criterion(lambda y, t: squared_error(y, t) / 2, jnp.asarray),
-    "summed_squared_error": Criterion(squared_error, jnp.asarray, summed=True),
-}
+LOSSES = Registry(
+    {
+        "cross_entropy": Criterion(cross_entropy, jnp.log, needs_classes=True),
+        "binary_cross_entropy": Criterion(
+            binary_cross_entropy, log_odds, needs_classes=True, one_logit=True
+        ),
+        "squared_error": Criterion(lambda y, t: squared_error(y, t) / 2, jnp.asarray),
+        "summed_squared_error": Criterion(squared_error, jnp.asarray, summed=True),
+    }
+)

@@ -20,6 +20,7 @@ from research.probes.drift import gradient_drift
 from research.probes.layer_stats import activation_stats, histogram, layer_stats
 from research.probes.sharpness import sharpness
 from research.probes.step_sweep import step_sweep
+from research.registry import Registry
 
 if TYPE_CHECKING:
     from research.step import Step
@@ -127,11 +128,15 @@ def _padded(values: Array) -> Array:
 _BY_UNIT: dict[int | str, tuple[str, ...]] = {1: ("layer",), 2: ("layer", "unit")}
 _BINS = ("layer", "bin")
 
-PROBES = {
-    "drift": Probe(drift),
-    "step_sweep": Probe(sweep_steps, {1: ("size",)}),
-    "layer_stats": Probe(layers),
-    "activations": Probe(activations, {**_BY_UNIT, "histogram": _BINS, "unit_histogram": _BINS}),
-    "norm_gradient": Probe(norm_gradient, _BY_UNIT),
-    "sharpness": Probe(warm_sharpness, remembers=True),
-}
+PROBES = Registry(
+    {
+        "drift": Probe(drift),
+        "step_sweep": Probe(sweep_steps, {1: ("size",)}),
+        "layer_stats": Probe(layers),
+        "activations": Probe(
+            activations, {**_BY_UNIT, "histogram": _BINS, "unit_histogram": _BINS}
+        ),
+        "norm_gradient": Probe(norm_gradient, _BY_UNIT),
+        "sharpness": Probe(warm_sharpness, remembers=True),
+    }
+)

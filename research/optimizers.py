@@ -8,14 +8,17 @@ import optax
 from jax import Array
 
 from research.config import OptimizerConfig
+from research.registry import Registry
 
 # Each gives the direction of the update; the rate and the weight decay are common to all.
-OPTIMIZERS: dict[str, Callable[[OptimizerConfig], optax.GradientTransformation]] = {
-    "sgd": lambda config: optax.identity(),
-    "momentum": lambda config: optax.trace(config.momentum),
-    "adam": lambda config: optax.scale_by_adam(b1=config.momentum),
-    "adamw": lambda config: optax.scale_by_adam(b1=config.momentum),
-}
+OPTIMIZERS: Registry[Callable[[OptimizerConfig], optax.GradientTransformation]] = Registry(
+    {
+        "sgd": lambda config: optax.identity(),
+        "momentum": lambda config: optax.trace(config.momentum),
+        "adam": lambda config: optax.scale_by_adam(b1=config.momentum),
+        "adamw": lambda config: optax.scale_by_adam(b1=config.momentum),
+    }
+)
 DECOUPLED_DECAY = {"adamw"}
 
 
@@ -25,12 +28,14 @@ def step_drops(config: OptimizerConfig, steps: int) -> optax.Schedule:
 
 
 # Each gives the multiple of the learning rate to use at a step.
-SCHEDULES: dict[str, Callable[[OptimizerConfig, int], optax.Schedule]] = {
-    "constant": lambda config, steps: optax.constant_schedule(1.0),
-    "cosine": lambda config, steps: optax.cosine_decay_schedule(1, steps),
-    "linear": lambda config, steps: optax.linear_schedule(1, 0, steps),
-    "step": step_drops,
-}
+SCHEDULES: Registry[Callable[[OptimizerConfig, int], optax.Schedule]] = Registry(
+    {
+        "constant": lambda config, steps: optax.constant_schedule(1.0),
+        "cosine": lambda config, steps: optax.cosine_decay_schedule(1, steps),
+        "linear": lambda config, steps: optax.linear_schedule(1, 0, steps),
+        "step": step_drops,
+    }
+)
 
 
 def rate_multiple(config: OptimizerConfig, steps: int, step: int | Array) -> Array:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from research import data
@@ -14,7 +16,7 @@ from research.config import RunConfig
 from research.data.batches import Split, channel_statistics
 from research.errors import InputError
 from research.losses import LOSSES
-from research.parts import check_names
+from research.parts import check_names, users_code_digest
 from research.step import Task
 from research.store.folder import identity
 from research.store.runs import DataFacts
@@ -29,6 +31,7 @@ class Source:
     dataset: data.Dataset
     examples: int
     standardized: bool
+    _lock: threading.Lock = dataclasses.field(default_factory=threading.Lock, repr=False)
     _on_device: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
@@ -40,13 +43,17 @@ class Source:
         return self.dataset.y_train[: self.examples]
 
     def splits(self, device: Any) -> tuple[Split, Split | None]:
-        if device not in self._on_device:
-            moments = channel_statistics(self.x) if self.standardized else (0.0, 1.0)
-            pairs = (self.x, self.y), (self.dataset.x_test, self.dataset.y_test)
-            splits = [None if x is None else Split(x, y, *moments) for x, y in pairs]  # type: ignore[arg-type]
-            with jax.default_device(device):
-                self._on_device[device] = tuple(jax.device_put(splits))
+        with self._lock:
+            if device not in self._on_device:
+                self._on_device[device] = self._copy_to(device)
         return self._on_device[device]
+
+    def _copy_to(self, device: Any) -> tuple[Split, Split | None]:
+        moments: Any = channel_statistics(self.x) if self.standardized else (0.0, 1.0)
+        pairs: list[Any] = [(self.x, self.y), (self.dataset.x_test, self.dataset.y_test)]
+        train, test = (None if x is None else Split(x, y, *moments) for x, y in pairs)
+        with jax.default_device(device):
+            return jax.device_put((train, test))
 
     @functools.cache  # noqa: B019 (a launch keeps its sources to its end anyway)
     def facts(self, loss: str) -> DataFacts:
@@ -57,8 +64,8 @@ class Source:
             frequencies = weights.tolist()
             targets = np.eye(classes)[weights > 0, -1 if criterion.one_logit else 0 :]
             weights = weights[weights > 0]
-        guess = criterion.best_guess(np.average(targets, 0, weights))
-        losses = criterion.per_example(np.broadcast_to(guess, targets.shape), targets)
+        guess = criterion.best_guess(jnp.asarray(np.average(targets, 0, weights)))
+        losses = criterion.per_example(jnp.broadcast_to(guess, targets.shape), jnp.asarray(targets))
         return DataFacts(
             name=self.dataset.name,
             digest=self.dataset.digest,
@@ -112,12 +119,12 @@ class Planner:
         self._load = functools.cache(functools.partial(data.load, data_dir=data_dir))
         self._source = functools.cache(Source)
 
-    def plan(self, configs: Sequence[RunConfig], code_digest: str = "") -> list[PlannedRun]:
+    def plan(self, configs: Sequence[RunConfig]) -> list[PlannedRun]:
         for config in configs:
             check_names(config)
-        return [self._plan(config, code_digest) for config in configs]
+        return [self._plan(config) for config in configs]
 
-    def _plan(self, config: RunConfig, code_digest: str) -> PlannedRun:
+    def _plan(self, config: RunConfig) -> PlannedRun:
         criterion = LOSSES[config.train.loss]
         is_file = config.data.name not in data.DATASETS
         dataset = self._load(config.data.name, regression=is_file and not criterion.needs_classes)
@@ -132,7 +139,7 @@ class Planner:
                 f"{MOST_PARAMETERS:,}. Lower model.hidden or model.width."
             )
         source = self._source(dataset, examples, config.data.scaling == "standard")
-        return PlannedRun(config, source, task, code_digest)
+        return PlannedRun(config, source, task, users_code_digest(config))
 
 
 def _check_fit(config: RunConfig, dataset: data.Dataset, examples: int) -> None:

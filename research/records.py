@@ -39,14 +39,20 @@ class Records:
             self._blocks.setdefault(name, []).append((steps, values))
             self.nbytes += steps.nbytes + values.nbytes
 
-    def tracks(self) -> dict[str, Track]:
-        tracks = {}
+    def tracks(self, buffers: dict[str, np.ndarray] | None = None) -> dict[str, Track]:
+        """Empties the records into tracks, whose values last until `buffers` is passed again.
+
+        Reusing the buffers saves the page faults of fresh memory, which cost more than the copy.
+        """
+        tracks, buffers = {}, {} if buffers is None else buffers
         for name, blocks in self._blocks.items():
             steps, values = map(np.concatenate, zip(*blocks, strict=True))
             tracks[name] = Track(steps, values, ())
-        for name, points in self._points.items():
-            at, arrays = zip(*points, strict=True)
-            values = np.stack([np.asarray(array) for array in arrays])
+        for name in list(self._points):
+            at, arrays = zip(*self._points.pop(name), strict=True)
+            if len(buffers.get(name, ())) < len(at):
+                buffers[name] = np.empty((len(at), *arrays[0].shape), arrays[0].dtype)
+            values = np.stack([np.asarray(a) for a in arrays], out=buffers[name][: len(at)])
             unnamed = tuple(f"axis_{i}" for i in range(values.ndim - 2))
             tracks[name] = Track(np.array(at), values, self._dims.get(name, unnamed))
         return tracks

@@ -1,11 +1,9 @@
 """Finds a study's files, and applies the user's overrides to its runs."""
 
 import dataclasses
-import hashlib
 import itertools
 import math
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -42,7 +40,6 @@ def find(config: str) -> Path:
 class StudyFile:
     path: Path
     module: ModuleType
-    code_digest: str  # Of the user's code that it loaded, if that changed any registry.
 
     @property
     def name(self) -> str:
@@ -77,28 +74,11 @@ class StudyFile:
 def open_studies(config: str) -> list[StudyFile]:
     """The study that `config` names or, if its file lists `STUDIES`, each of those."""
     path = find(config)
-    if path.parent == _HOME / "configs":
-        study = StudyFile(path, _import(path), "")
-    else:
-        study = _open_users_file(path)
+    if path.parent != _HOME / "configs":
+        sys.path.insert(0, str(path.parent))  # As for a script: it may import its neighbours.
+    study = StudyFile(path, _import(path))
     names = getattr(study.module, "STUDIES", None)
     return [study] if names is None else [s for name in names for s in open_studies(name)]
-
-
-def _open_users_file(path: Path) -> StudyFile:
-    from research.parts import REGISTRIES  # Imports JAX, which other errors need not wait for.
-
-    before = {kind: dict(parts) for kind, parts in REGISTRIES.items()}
-    sys.path.insert(0, str(path.parent))  # As for a script: it may import its neighbours.
-    module = _import(path)
-    if before == REGISTRIES:
-        return StudyFile(path, module, "")
-    libraries = [_PACKAGE, *(Path(sysconfig.get_path(p)).resolve() for p in ("stdlib", "purelib"))]
-    loaded = (vars(m).get("__file__") for name, m in sys.modules.items() if name != "__main__")
-    files = {Path(file).resolve() for file in loaded if isinstance(file, str)}
-    own = [f for f in files if f.is_file() and not any(map(f.is_relative_to, libraries))]
-    digests = sorted(hashlib.sha256(file.read_bytes()).digest() for file in own)
-    return StudyFile(path, module, hashlib.sha256(b"".join(digests)).hexdigest())
 
 
 def _import(path: Path) -> ModuleType:

@@ -17,12 +17,13 @@ import jax
 import numpy as np
 
 from research.config import RunConfig, varying
-from research.plan import PlannedRun
+from research.plan import PlannedRun, Planner
 from research.programs import Programs
 from research.provenance import provenance
 from research.records import Records
 from research.store import workdir as store
-from research.store.folder import Folder
+from research.store.folder import Folder, exclusive
+from research.store.runs import Runs
 from research.train import Trainer
 
 MOST_MEMBERS = 64  # Seeds of a tiny net that train as one.
@@ -71,8 +72,8 @@ class Sweep:
                 step = folder.manifest["step"]
                 self.jobs.append(Job(run, folder.configs, folder.path, folder, step))
         named = [path for path in varying(run.config for run in runs) if path != "seed"]
-        for arm in arms.values():
-            seeds = list(arm.values())
+        for by_identity in arms.values():
+            seeds = list(by_identity.values())
             for start in range(0, len(seeds), MOST_MEMBERS):
                 self._add_job(seeds[start : start + MOST_MEMBERS], named)
         return [self._places[run.identity] for run in runs]
@@ -110,7 +111,11 @@ class Sweep:
 
         devices = self._devices()
         with ThreadPoolExecutor(len(devices)) as workers:
-            list(workers.map(work, devices))
+            try:
+                list(workers.map(work, devices))
+            except KeyboardInterrupt:
+                self.stopping.set()
+                raise
 
     def trainer(self, run: PlannedRun, configs: Sequence[RunConfig], device: Any) -> Trainer:
         task = dataclasses.replace(run.task, config=_what_compiles(run.config))
@@ -141,7 +146,8 @@ class Sweep:
         every, saved_at = train.cadence(train.checkpoint_every), time.monotonic()
         with _Writer(folder, history) as writer:
             for _ in trainer.chunks():
-                job.step, stopping = trainer.step, self.stopping.is_set()
+                job.step = trainer.step
+                stopping = self.stopping.is_set()
                 if (
                     trainer.done
                     or stopping
@@ -155,12 +161,31 @@ class Sweep:
                     return
 
 
+def run_sweep(
+    configs: Sequence[RunConfig],
+    workdir: str | os.PathLike[str],
+    data_dir: str | os.PathLike[str] | None = None,
+) -> Runs:
+    """Trains whichever of `configs` the work directory lacks, and returns all their runs."""
+    planned = Planner(Path(data_dir) if data_dir else None).plan(configs)
+    path = Path(workdir).expanduser()
+    with exclusive(path):
+        sweep = Sweep(path)
+        places = sweep.add(planned)
+        sweep.train()
+    for job in sweep.jobs:
+        if job.error:
+            raise job.error
+    return store.runs_at(path, places)
+
+
 class _Writer:
     """Saves in the background, one segment at a time, so that memory stays flat."""
 
     def __init__(self, folder: Folder, history: list[dict[str, Any]]) -> None:
         self._append = functools.partial(folder.append, provenance=history)
         self._thread = ThreadPoolExecutor(1)
+        self._buffers: dict[str, np.ndarray] = {}
         self._writing: Future[None] | None = None
 
     def __enter__(self) -> "_Writer":
@@ -179,7 +204,8 @@ class _Writer:
         )
 
     def _write(self, records: Records, state: dict[str, Any], **progress: Any) -> None:
-        self._append(records.tracks(), {k: np.asarray(v) for k, v in state.items()}, **progress)
+        arrays = {name: np.asarray(array) for name, array in state.items()}
+        self._append(records.tracks(self._buffers), arrays, **progress)
 
     def _wait(self) -> None:
         if self._writing:

@@ -18,7 +18,7 @@ from research.programs import BLOCK, Feed, Programs
 from research.records import OPTIMIZER, WEIGHTS, Records
 from research.step import Member, State, Task
 
-CHUNK_SECONDS = 1.0  # Long enough to hide the cost of a call, short enough to answer Ctrl-C.
+CHUNK_SECONDS = 4.0  # Long enough to hide the cost of a call, short enough to answer Ctrl-C.
 INIT_EXAMPLES = 256  # For initializers that are fitted to data.
 
 
@@ -38,7 +38,7 @@ class Trainer:
         self._feed: tuple[int, Feed] | None = None
         self._seeds = [config.seed for config in configs]
         rates = [config.optimizer.learning_rate for config in configs]
-        self._members = Member(np.array(self._seeds, np.uint32), np.array(rates))
+        self._members = Member(*jax.device_put((np.array(self._seeds, np.uint32), np.array(rates))))
         self.state = self._initial_state()
         self._names = _state_names(self.state)
         self.memory = {name: self._blank() for name in self.config.probes if PROBES[name].remembers}
@@ -79,7 +79,8 @@ class Trainer:
     def restore(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
         """Goes to `step`, with these arrays in place of those of the same name."""
         leaves = [jnp.asarray(arrays.get(name, now)) for name, now in self.checkpoint().items()]
-        self.state, self.memory = jax.tree.structure((self.state, self.memory)).unflatten(leaves)
+        structure = jax.tree.structure((self.state, self.memory))
+        self.state, self.memory = jax.tree.unflatten(structure, leaves)
         self.step = step
 
     def probe(self, name: str) -> None:
@@ -98,7 +99,7 @@ class Trainer:
         block = self.step // BLOCK
         if self._feed is None or self._feed[0] != block:
             examples, size = len(self.train.x), self.config.train.batch_size
-            rows = None
+            rows: Any = None
             if size is not None and size < examples:
                 steps = range(block * BLOCK, (block + 1) * BLOCK + 1)
                 rows = np.stack(
@@ -131,7 +132,7 @@ class Trainer:
         for name, every in self.config.probes.items():
             if self._due(every):
                 self.probe(name)
-        found = {}
+        found: dict[str, Any] = {}
         if self.test is not None and self._due(train.cadence(train.eval_every)):
             found |= self.programs.evaluate(self.state, self.test)
         if self._due(train.cadence(train.weights_every)):

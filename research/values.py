@@ -14,7 +14,7 @@ from research.errors import InputError, unknown
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _EXPECTED = {int: "a whole number", float: "a finite number", bool: "true or false", str: "a name"}
-_field_types = functools.cache(typing.get_type_hints)
+_field_types: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,4 @@
-import doctest
 import functools
-import importlib
 
 import jax
 import jax.numpy as jnp
@@ -266,8 +264,3 @@ def test_bad_options_are_explained(options, message):
     params, batch = net()
     with pytest.raises(InputError, match=message):
         sharpness(net_loss, params, **{"batch": batch, **options})
-
-
-@pytest.mark.parametrize("name", ["sharpness", "spectrum"])
-def test_the_docstring_examples(name):
-    assert not doctest.testmod(importlib.import_module(f"research.probes.{name}")).failed

@@ -1,6 +1,3 @@
-import doctest
-import importlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +11,8 @@ from research.probes.surface import (
     interpolate_loss,
     loss_line,
     loss_surface,
-    trajectory_plane,
 )
+from research.probes.trajectory_plane import trajectory_plane
 
 KEY = jax.random.key(0)
 
@@ -204,7 +201,3 @@ def test_bad_input_is_explained():
     states[5]["w"][0] = np.inf
     with pytest.raises(InputError, match="diverged"):
         trajectory_plane(bowl, states, batch=0.0)
-
-
-def test_the_docstring_examples():
-    assert not doctest.testmod(importlib.import_module("research.probes.surface")).failed

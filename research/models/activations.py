@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from research.registry import Registry
+
 
 class Activation(NamedTuple):
     function: Callable[[Array], Array]
@@ -25,14 +27,16 @@ def maxout(pieces: Array) -> Array:
     return first
 
 
-ACTIVATIONS = {
-    "sigmoid": Activation(jax.nn.sigmoid),
-    "tanh": Activation(jnp.tanh),
-    "relu": Activation(jax.nn.relu),  # Its slope at 0 is 0.
-    "leaky_relu": Activation(partial(jax.nn.leaky_relu, negative_slope=0.1)),
-    "very_leaky_relu": Activation(partial(jax.nn.leaky_relu, negative_slope=1 / 3)),
-    "elu": Activation(jax.nn.elu),
-    "gelu": Activation(partial(jax.nn.gelu, approximate=False)),
-    "maxout": Activation(maxout, in_pieces=True),
-    "linear": Activation(lambda x: x),
-}
+ACTIVATIONS = Registry(
+    {
+        "sigmoid": Activation(jax.nn.sigmoid),
+        "tanh": Activation(jnp.tanh),
+        "relu": Activation(jax.nn.relu),  # Its slope at 0 is 0.
+        "leaky_relu": Activation(partial(jax.nn.leaky_relu, negative_slope=0.1)),
+        "very_leaky_relu": Activation(partial(jax.nn.leaky_relu, negative_slope=1 / 3)),
+        "elu": Activation(jax.nn.elu),
+        "gelu": Activation(partial(jax.nn.gelu, approximate=False)),
+        "maxout": Activation(maxout, in_pieces=True),
+        "linear": Activation(lambda x: x),
+    }
+)

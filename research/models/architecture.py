@@ -7,13 +7,16 @@ from research.config import ModelConfig
 from research.errors import InputError, lookup
 from research.models.activations import ACTIVATIONS
 from research.models.norms import NORMS
+from research.registry import Registry
 
-CONV_NETS = {
-    "vgg11": ((64,), (128,), (256,) * 2, (512,) * 2, (512,) * 2),
-    "vgg13": ((64,) * 2, (128,) * 2, (256,) * 2, (512,) * 2, (512,) * 2),
-    "vgg16": ((64,) * 2, (128,) * 2, (256,) * 3, (512,) * 3, (512,) * 3),
-    "vgg19": ((64,) * 2, (128,) * 2, (256,) * 4, (512,) * 4, (512,) * 4),
-}
+CONV_NETS = Registry(
+    {
+        "vgg11": ((64,), (128,), (256,) * 2, (512,) * 2, (512,) * 2),
+        "vgg13": ((64,) * 2, (128,) * 2, (256,) * 2, (512,) * 2, (512,) * 2),
+        "vgg16": ((64,) * 2, (128,) * 2, (256,) * 3, (512,) * 3, (512,) * 3),
+        "vgg19": ((64,) * 2, (128,) * 2, (256,) * 4, (512,) * 4, (512,) * 4),
+    }
+)
 
 
 class LayerSpec(NamedTuple):

@@ -31,8 +31,11 @@ def build_network(
     return Network(specs, kernels)
 
 
-# Compiled layer by layer, so that the many layers of one shape share a program.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+# Compiled layer by layer, so that the many layers of one shape share a program, and unoptimized,
+# since optimizing a random draw takes seconds.
+@functools.partial(
+    jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_backend_optimization_level": 0}
+)
 def _draw(
     draw: Callable[..., Array],
     shape: tuple[int, ...],

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import initializers
 
+from research.registry import Registry
+
 
 class Initializer(NamedTuple):
     draw: Callable[[Array, tuple[int, ...]], Array]  # (key, shape) -> kernel
@@ -22,17 +24,19 @@ def unit_variance(kernel: Array, output: Array) -> Array:
     return kernel / jnp.where(spread > 0, spread, 1)
 
 
-INITIALIZERS = {
-    "zeros": Initializer(initializers.zeros),
-    "constant": Initializer(initializers.ones),
-    "uniform": Initializer(lambda key, shape: jax.random.uniform(key, shape, minval=-1)),
-    "normal": Initializer(jax.random.normal),
-    "glorot": Initializer(initializers.glorot_uniform()),
-    # JAX's he_normal and lecun_normal are truncated, which the papers' are not.
-    "he": Initializer(initializers.variance_scaling(2, "fan_in", "normal")),
-    "lecun": Initializer(initializers.variance_scaling(1, "fan_in", "normal")),
-    "fan_in_uniform": Initializer(initializers.lecun_uniform()),
-    "orthogonal": Initializer(initializers.orthogonal()),
-    "scaled_orthogonal": Initializer(initializers.orthogonal(math.sqrt(2))),
-    "lsuv": Initializer(initializers.orthogonal(), fit=unit_variance),
-}
+INITIALIZERS = Registry(
+    {
+        "zeros": Initializer(initializers.zeros),
+        "constant": Initializer(initializers.ones),
+        "uniform": Initializer(lambda key, shape: jax.random.uniform(key, shape, minval=-1)),
+        "normal": Initializer(jax.random.normal),
+        "glorot": Initializer(initializers.glorot_uniform()),
+        # JAX's he_normal and lecun_normal are truncated, which the papers' are not.
+        "he": Initializer(initializers.variance_scaling(2, "fan_in", "normal")),
+        "lecun": Initializer(initializers.variance_scaling(1, "fan_in", "normal")),
+        "fan_in_uniform": Initializer(initializers.lecun_uniform()),
+        "orthogonal": Initializer(initializers.orthogonal()),
+        "scaled_orthogonal": Initializer(initializers.orthogonal(math.sqrt(2))),
+        "lsuv": Initializer(initializers.orthogonal(), fit=unit_variance),
+    }
+)

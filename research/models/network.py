@@ -73,7 +73,8 @@ class Layer(nnx.Module):
         y, moments = normalize(NORMS[self.spec.norm], y, self.scale[...], self.offset[...], running)
         if training:
             for average, latest in zip(tracked, moments, strict=False):
-                average[...] += (1 - STATISTICS_MOMENTUM) * (latest - average[...])
+                kept = average.get_value()
+                average.set_value(kept + (1 - STATISTICS_MOMENTUM) * (latest - kept))
         return y
 
 

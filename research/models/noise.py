@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from research.hashing import mix
+
 Shape = tuple[int, ...]
 
 UNIT_SHIFT = (-0.5, 0.5)
@@ -60,11 +62,4 @@ def _bits(seed: Array, shape: Shape) -> Array:
     """32 random bits an element, from a seed of two 32-bit words."""
     index = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
     # With one round, two seeds would give shifted copies of one sequence.
-    return _mix(_mix(index + seed[0]) ^ seed[1])
-
-
-def _mix(x: Array) -> Array:
-    """MurmurHash3's finalizer: a bijection in which every input bit affects every output bit."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    return mix(mix(index + seed[0]) ^ seed[1])

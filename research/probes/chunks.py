@@ -7,7 +7,6 @@ XLA's loops, which slow them 50-fold on CPU, and lets a large batch stay on the 
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
@@ -19,12 +18,6 @@ from research.errors import InputError
 from research.probes.common import Loss
 
 State = TypeVar("State")
-
-
-def full_precision() -> AbstractContextManager[Any]:
-    """Full float32 products, unless the caller has stated a precision."""
-    stated = jax.config.values["jax_default_matmul_precision"]
-    return jax.default_matmul_precision(stated or "highest")
 
 
 def compiled(piece: Callable[..., Any], loss: Loss, batch: Any) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -19,6 +20,12 @@ def bind(loss: Loss, batch: Any) -> Callable[[PyTree], Scalar]:
     return loss if batch is None else lambda params: loss(params, batch)
 
 
+def full_precision() -> AbstractContextManager[Any]:
+    """Full float32 products, unless the caller states otherwise: TF32 swamps small differences."""
+    stated = jax.config.values["jax_default_matmul_precision"]
+    return jax.default_matmul_precision(stated or "highest")
+
+
 def probe(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Decorates `f(loss, params, batch, ...)`: full float32 products, and one compilation.
 
@@ -32,9 +39,7 @@ def probe(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
         @functools.wraps(function)
         def call(loss: Loss, params: PyTree, batch: Any, **options: Any) -> Any:
-            # TF32's rounding would swamp small differences, but a stated precision is respected.
-            precision = jax.config.jax_default_matmul_precision or "highest"
-            with jax.default_matmul_precision(precision):
+            with full_precision():
                 if batch is not None:
                     return kept(loss, params, batch, **options)
                 fresh = jax.jit(functools.partial(function, loss), static_argnames=static)

@@ -1,9 +1,11 @@
 """Gradient drift: how much the earlier layers' update changes a layer's gradient."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree, Scalar
 
 from research.probes.common import Loss, bind, distance, map_alike, norm, probe, slow_in_loops
@@ -12,6 +14,8 @@ from research.probes.layers import Groups, Layers, layer_groups, stated_groups
 # Unrolled, XLA shares the forward passes and drops the unread weight gradients, but the program
 # grows with the square of the depth.
 MOST_LAYERS_UNROLLED = 20
+
+Leaves = list[Array]
 
 
 class Drift(NamedTuple):
@@ -55,46 +59,56 @@ def _drift(
     groups: Groups | None,
 ) -> Drift:
     objective = bind(loss, batch)
-    layers = list(groups or layer_groups(objective, params).values())
-    old, structure = jax.tree.flatten(params)
-    new = structure.flatten_up_to(new_params)
-    depth_of = {leaf: depth for depth, leaves in enumerate(layers) for leaf in leaves}
+    layers = groups or tuple(map(tuple, layer_groups(objective, params).values()))
+    (old, structure), new = jax.tree.flatten(params), jax.tree.leaves(new_params)
 
     @jax.jit  # Traced once, however often it is unrolled.
-    def gradients(leaves: list[Array]) -> list[list[Array]]:
-        found = jax.grad(lambda leaves: objective(structure.unflatten(leaves)))(leaves)
-        return [[found[leaf] for leaf in layer] for layer in layers]
+    def gradient(leaves: Leaves) -> Leaves:
+        return jax.grad(lambda leaves: objective(jax.tree.unflatten(structure, leaves)))(leaves)
 
-    def gradients_after(updated: int | Array) -> list[list[Array]]:
-        """Every layer's gradient once the first `updated` layers have moved."""
-        pick = (lambda moved, a, b: a if moved else b) if isinstance(updated, int) else jnp.where
-        depths = (depth_of.get(leaf, len(layers)) for leaf in range(len(old)))
-        return gradients(
-            [pick(d < updated, a, b) for d, a, b in zip(depths, new, old, strict=True)]
-        )
+    depth_of = {leaf: depth for depth, leaves in enumerate(layers) for leaf in leaves}
+    depths = [depth_of.get(leaf, len(layers)) for leaf in range(len(old))]
+    unroll = len(layers) <= MOST_LAYERS_UNROLLED or slow_in_loops(objective, params)
+    both = (_unrolled if unroll else _looped)(gradient, old, new, depths, len(layers))
 
-    if len(layers) <= MOST_LAYERS_UNROLLED or slow_in_loops(objective, params):
-        before = gradients_after(0)
-        after = [before[0], *(gradients_after(i)[i] for i in range(1, len(layers)))]
-    else:
+    def compare(old: Leaves, new: Leaves, before: Leaves, after: Leaves) -> tuple[Array, ...]:
+        moved = jnp.stack([jnp.any(a != b) for a, b in zip(old, new, strict=True)]).any()
+        return moved, distance(before, after), _cosine(before, after)
 
-        def visit(i: Array, found: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-            now = gradients_after(i)
-            kept = [_choose(i == depth, now[depth], g) for depth, g in enumerate(found[1])]
-            return _choose(i == 0, now, found[0]), kept
-
-        blank = [[jnp.zeros_like(old[leaf]) for leaf in layer] for layer in layers]
-        before, after = jax.lax.fori_loop(0, len(layers), visit, (blank, blank))
-
-    pairs = list(zip(before, after, strict=True))
-    return map_alike(lambda a, b: Drift(distance(a, b), _cosine(a, b)), pairs)
+    by_layer = [[[leaves[i] for i in layer] for leaves in (old, new, *both)] for layer in layers]
+    moved, l2, cosine = map_alike(compare, by_layer)
+    # Where no earlier layer has moved G' is G, although two passes may round it differently.
+    same = (jnp.cumsum(moved) == moved) & ~jnp.isnan(l2)
+    return Drift(jnp.where(same, 0, l2), jnp.where(same & ~jnp.isnan(cosine), 1, cosine))
 
 
-def _choose(condition: Array, a: PyTree, b: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+def _unrolled(
+    gradient: Callable[[Leaves], Leaves], old: Leaves, new: Leaves, depths: list[int], layers: int
+) -> tuple[Leaves, Leaves]:
+    """Each leaf's gradient before and after the leaves of lesser depth have moved."""
+    passes = [
+        gradient([a if depth < i else b for depth, a, b in zip(depths, new, old, strict=True)])
+        for i in range(layers)
+    ]
+    return passes[0], [passes[depth % layers][leaf] for leaf, depth in enumerate(depths)]
 
 
-def _cosine(a: list[Array], b: list[Array]) -> Scalar:
+def _looped(
+    gradient: Callable[[Leaves], Leaves], old: Leaves, new: Leaves, depths: list[int], layers: int
+) -> tuple[Leaves, Leaves]:
+    """The same in one loop, on flat vectors, since every leaf would be a kernel to compile."""
+    (start, unravel), (end, _) = ravel_pytree(old), ravel_pytree(new)
+    depth = jnp.concatenate([jnp.full(jnp.size(x), d) for x, d in zip(old, depths, strict=True)])
+
+    def visit(i: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        now, _ = ravel_pytree(gradient(unravel(jnp.where(depth < i, end, start))))
+        return jnp.where(i == 0, now, found[0]), jnp.where(depth == i, now, found[1])
+
+    before, after = jax.lax.fori_loop(0, layers, visit, (start, start))
+    return unravel(before), unravel(after)
+
+
+def _cosine(a: Leaves, b: Leaves) -> Scalar:
     """From the chord between the unit vectors, which is exactly 0 when they are equal."""
     length_a, length_b = norm(a), norm(b)
     chord = sum(jnp.square(x / length_a - y / length_b).sum() for x, y in zip(a, b, strict=True))

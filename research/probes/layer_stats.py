@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, Scalar
 
+from research.hashing import mix
 from research.probes.common import Loss, bind, distance, map_alike, norm, probe
 from research.probes.layers import Groups, Layers, layer_groups, stated_groups
 
@@ -71,16 +72,10 @@ def count_distinct_units(kernel: Float[Array, "*input unit"]) -> Int[Array, ""]:
     columns = jnp.where(kernel == 0, 0, kernel).reshape(-1, kernel.shape[-1]).T  # -0 is 0.
     wide = columns.astype(jnp.promote_types(columns.dtype, jnp.float32))
     words = jax.lax.bitcast_convert_type(wide, jnp.uint32).reshape(len(columns), -1)
-    places = _mix(jnp.arange(1, words.shape[1] + 1, dtype=jnp.uint32))
-    hashes = [_mix(words + salt).sum(1, dtype=jnp.uint32) for salt in (places, _mix(places))]
+    places = mix(jnp.arange(1, words.shape[1] + 1, dtype=jnp.uint32))
+    hashes = [mix(words + salt).sum(1, dtype=jnp.uint32) for salt in (places, mix(places))]
     first, second = jax.lax.sort(hashes, num_keys=2)
     return 1 + ((first[1:] != first[:-1]) | (second[1:] != second[:-1])).sum()
-
-
-def _mix(words: Array) -> Array:
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's.
-        words = (words ^ (words >> 16)) * jnp.uint32(multiplier)
-    return words ^ (words >> 16)
 
 
 def activation_stats(

@@ -1,5 +1,6 @@
 """Which parameters form a layer, and in which order the layers are called."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ def _path(keys: Sequence[Any]) -> str:
 
 def _find(params: PyTree, layers: Layers) -> dict[str, list[int]]:
     paths = leaf_paths(params)
-    named = layers if isinstance(layers, Mapping) else {name: [name] for name in layers}
+    named = layers.items() if isinstance(layers, Mapping) else [(name, name) for name in layers]
 
     def under(prefix: str) -> list[int]:
         leaves = [i for i, path in enumerate(paths) if f"/{path}/".startswith(f"/{prefix}/")]
@@ -67,15 +68,14 @@ def _find(params: PyTree, layers: Layers) -> dict[str, list[int]]:
             raise unknown("layer", prefix, parents)
         return leaves
 
-    groups = {
-        name: [leaf for prefix in _as_list(prefixes) for leaf in under(prefix)]
-        for name, prefixes in named.items()
-    }
-    claimed = [leaf for leaves in groups.values() for leaf in leaves]
-    for leaf in claimed:
-        if claimed.count(leaf) > 1:
+    groups = [
+        (name, [leaf for prefix in _as_list(prefixes) for leaf in under(prefix)])
+        for name, prefixes in named
+    ]
+    for leaf, count in Counter(leaf for _, leaves in groups for leaf in leaves).items():
+        if count > 1:
             raise InputError(f"{paths[leaf]!r} is in two layers. List each parameter once.")
-    return groups
+    return dict(groups)
 
 
 def _as_list(prefixes: str | Sequence[str]) -> Sequence[str]:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from research.errors import InputError
-from research.probes.chunks import compiled, full_precision, mean_over_chunks
-from research.probes.common import Loss, bind, norm
+from research.probes.chunks import compiled, mean_over_chunks
+from research.probes.common import Loss, bind, full_precision, norm
 from research.probes.lanczos import Product, Vector, extreme_eigenpairs, random_signs, unit
 from research.probes.layers import Layers, layer_groups
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar
 
 from research.errors import InputError
-from research.probes.chunks import fori_loop, full_precision, map_rows
-from research.probes.common import Loss, norm
+from research.probes.chunks import fori_loop, map_rows
+from research.probes.common import Loss, full_precision, norm
 from research.probes.lanczos import Product, Vector, random_signs, unit
 from research.probes.sharpness import flatten, hessian_product
 

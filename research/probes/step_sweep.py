@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree, Scalar
 
-from research.probes.common import Loss, bind, distance, map_points, norm, probe
+from research.probes.common import Loss, bind, norm, probe, slow_in_loops
 
 
 class StepSweep(NamedTuple):
@@ -35,15 +36,18 @@ def step_sweep(
 
 @probe()
 def _step_sweep(loss: Loss, params: PyTree, batch: Any, sizes: Array) -> StepSweep:
-    loss_and_gradient = jax.jit(jax.value_and_grad(bind(loss, batch)))
-    _, gradient = loss_and_gradient(params)
+    objective = bind(loss, batch)
+    weights, unravel = ravel_pytree(params)  # A deep net's leaves would each be compiled for.
 
-    def at(size: Array) -> tuple[Scalar, Scalar]:
-        moved = jax.tree.map(lambda w, g: (w - size * g).astype(w.dtype), params, gradient)
-        value, there = loss_and_gradient(moved)
-        return value, distance(there, gradient)
+    def visit(gradient: Array, size: Array) -> tuple[Array, tuple[Scalar, Scalar]]:
+        moved = (weights - size * gradient).astype(weights.dtype)
+        value, there = jax.value_and_grad(lambda w: objective(unravel(w)))(moved)
+        return jnp.where(size == 0, there, gradient), (value, norm(there - gradient))
 
-    losses, changes = map_points(at, sizes)
+    # A first step of size 0 finds g, so that the net is compiled only once.
+    points, unroll = jnp.append(0, sizes), slow_in_loops(objective, params)
+    gradient, found = jax.lax.scan(visit, jnp.zeros_like(weights), points, unroll=unroll)
+    losses, changes = (values[1:] for values in found)
     length = norm(gradient)
     # A NaN from a step that overflowed must not hide behind the sizes that did not.
     ratios = jnp.where(jnp.isnan(changes), jnp.inf, changes / length / jnp.abs(sizes))

@@ -5,7 +5,7 @@ After Li et al., "Visualizing the Loss Landscape of Neural Nets", 2018.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,14 +17,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 from research.errors import InputError
 from research.probes.chunks import (
     compiled,
-    full_precision,
-    is_traced,
     map_rows,
     mean_over_chunks,
-    stack_many,
 )
-from research.probes.common import Loss, map_points, norm, slow_in_loops
-from research.probes.sharpness import flatten, unflatten
+from research.probes.common import Loss, full_precision, map_points, norm, slow_in_loops
 
 
 class Line(NamedTuple):
@@ -40,14 +36,6 @@ class Surface(NamedTuple):
     x: Float[Array, " x"]
     y: Float[Array, " y"]
     masked: Int[Array, ""]  # How many cells that is.
-
-
-class TrajectoryPlane(NamedTuple):
-    surface: Surface  # The last state is at (0, 0).
-    explained: Float[Array, "2"]  # Each axis's share of the trajectory's variance.
-    path: Float[Array, "state 2"]  # Every state, projected onto the plane.
-    path_loss: Float[Array, " evaluated"]  # At the states themselves, which lie off the plane.
-    path_index: Int[Array, " evaluated"]  # Which states those are.
 
 
 @jax.jit
@@ -88,8 +76,8 @@ def loss_surface(
     >>> float(surface.loss[25, 25])
     6.0
     """
-    axis = span * _symmetric_axis(points)
-    return _surface(loss, params, _directions(params, key), axis, axis, batch, chunk_size)
+    axis = span * symmetric_axis(points)
+    return surface_along(loss, params, _directions(params, key), axis, axis, batch, chunk_size)
 
 
 def loss_line(
@@ -104,7 +92,7 @@ def loss_line(
 ) -> Line:
     """`loss(params + x d1)`: the line y = 0 of `loss_surface` with the same key."""
     direction, _ = _directions(params, key)
-    return _line(loss, params, direction, span * _symmetric_axis(points), batch, chunk_size)
+    return _line(loss, params, direction, span * symmetric_axis(points), batch, chunk_size)
 
 
 def interpolate_loss(
@@ -122,125 +110,15 @@ def interpolate_loss(
     >>> interpolate_loss(jnp.square, jnp.array(0.0), jnp.array(2.0), points=3).loss.tolist()
     [0.0, 1.0, 4.0]
     """
-    x = 0.5 + (0.5 + margin) * _symmetric_axis(points)
+    x = 0.5 + (0.5 + margin) * symmetric_axis(points)
     return _line(loss, params, jax.tree.map(jnp.subtract, other, params), x, batch, chunk_size)
-
-
-def trajectory_plane(
-    loss: Loss,
-    states: Sequence[PyTree],
-    *,
-    batch: Any = None,
-    chunk_size: int | None = None,
-    points: int = 25,
-    margin: float = 0.2,
-    loss_every: int = 1,
-) -> TrajectoryPlane:
-    """The loss on the plane through the last state along a trajectory's principal components.
-
-    `states` needs only `len` and integer indexing. It is read twice in order, a few at a time.
-    The grid reaches past the path by `margin` of its extent. The true loss is taken at every
-    `loss_every`-th state, and at the last.
-
-    >>> states = [jnp.array([0.5**step, 0.9**step, 1.0]) for step in range(20)]
-    >>> round(float(trajectory_plane(jnp.sum, states).explained.sum()), 3)
-    1.0
-    """
-    count, axis = len(states), _symmetric_axis(points)
-    if count < 2 or loss_every < 1:
-        raise InputError(
-            "A trajectory needs 2 or more states, and a positive loss_every. "
-            f"Got {count} and {loss_every}."
-        )
-    last = states[count - 1]
-    origin, index = flatten(last), [*range(0, count - 1, loss_every), count - 1]
-    evaluate, evaluated, losses = compiled(_call, loss, batch), set(index), []
-
-    def read(i: int) -> PyTree:
-        state = states[i]
-        if i in evaluated:
-            losses.append(mean_over_chunks(functools.partial(evaluate, state), batch, chunk_size))
-        return state
-
-    with full_precision():
-        basis, variance = _principal_subspace(_offsets(states.__getitem__, count, origin), origin)
-        if not is_traced(variance) and not jnp.isfinite(variance):
-            raise InputError("The trajectory overflows. Pass the states from before it diverged.")
-        coordinates = jnp.concatenate([block @ basis for block in _offsets(read, count, origin)])
-        path, explained, directions = _top_two(basis, coordinates, variance, last)
-    x, y = _axes_around(path, axis * (1 + 2 * margin))
-    return TrajectoryPlane(
-        surface=_surface(loss, last, directions, x, y, batch, chunk_size),
-        explained=explained,
-        path=path,
-        path_loss=stack_many(losses),
-        path_index=jnp.asarray(np.array(index)),
-    )
-
-
-def _call(loss: Loss, params: PyTree, batch: Any) -> Scalar:
-    return loss(params, batch)
-
-
-def _offsets(read: Callable[[int], PyTree], count: int, origin: Array) -> Iterator[Array]:
-    """The states less `origin`, as rows of blocks that hold about 100 MB at most."""
-    rows = int(np.clip(25_000_000 // len(origin), 2, 32))
-    for first in range(0, count, rows):
-        block = [flatten(read(i)) - origin for i in range(first, min(first + rows, count))]
-        yield jax.block_until_ready(jnp.stack(block))
-
-
-def _principal_subspace(blocks: Iterator[Array], like: Array) -> tuple[Array, Scalar]:
-    """Orthonormal columns near the top 12 components, and the summed squares about the mean."""
-    sketch, seen = jnp.zeros((12, len(like)), like.dtype), 0
-    mean, variance = jnp.zeros_like(like), jnp.zeros((), like.dtype)
-    for block in blocks:
-        sketch, mean, variance = _absorb(sketch, mean, variance, float(seen), block)
-        seen += len(block)
-    return jnp.linalg.qr(sketch.T)[0], variance
-
-
-@jax.jit
-def _absorb(
-    sketch: Array, mean: Array, variance: Scalar, seen: float, block: Array
-) -> tuple[Array, Array, Scalar]:
-    """One step of incremental PCA. The sketch's rows are components times singular values."""
-    centre = jnp.full_like(block[:, 0], 1 / len(block)) @ block  # Faster than `mean` on CPU.
-    share = len(block) / (seen + len(block))
-    # Scatter about the new mean is that about each part's own, plus one row for their distance.
-    shift = jnp.sqrt(seen * share) * (centre - mean)
-    rows = jnp.concatenate([sketch, block - centre[None], shift[None]])
-    gram = rows @ rows.T
-    largest = jnp.linalg.eigh(gram)[1].T[::-1][: len(sketch)]
-    added = gram.diagonal()[len(sketch) :].sum()
-    return largest @ rows, mean + share * (centre - mean), variance + added
-
-
-@jax.jit
-def _top_two(
-    basis: Array, coordinates: Array, variance: Scalar, like: PyTree
-) -> tuple[Array, Array, list[PyTree]]:
-    """The path, variance explained and directions of the best plane within `basis`."""
-    centred = coordinates - coordinates.mean(axis=0, keepdims=True)
-    variances, axes = (part[..., :-3:-1] for part in jnp.linalg.eigh(centred.T @ centred))
-    axes *= jnp.where(coordinates[:1] @ axes > 0, -1, 1)  # The path starts at the lower left.
-    explained = jnp.where(variance > 0, jnp.maximum(variances, 0) / variance, 0)
-    return coordinates @ axes, explained, [unflatten(row, like) for row in (basis @ axes).T]
-
-
-@jax.jit
-def _axes_around(path: Array, axis: Array) -> list[Array]:
-    centres, reaches = (path.max(axis=0) + path.min(axis=0)) / 2, jnp.ptp(path, axis=0) / 2
-    # A straight path has no width, and one that stands still has no length either.
-    reaches = jnp.maximum(reaches, jnp.where(reaches[0] > 0, reaches[0] / 20, 1))
-    return [centre + reach * axis for centre, reach in zip(centres, reaches, strict=True)]
 
 
 def _directions(params: PyTree, key: PRNGKeyArray) -> list[PyTree]:
     return [filter_normalized_direction(params, key) for key in jax.random.split(key)]
 
 
-def _symmetric_axis(points: int) -> Array:
+def symmetric_axis(points: int) -> Array:
     """From -1 to 1, with the middle of an odd count at exactly 0."""
     if points < 2:
         raise InputError(f"points must be at least 2, not {points}.")
@@ -254,7 +132,7 @@ def _line(
     return Line(losses, x, jnp.isnan(losses).sum())
 
 
-def _surface(
+def surface_along(
     loss: Loss,
     params: PyTree,
     directions: list[PyTree],

@@ -16,7 +16,13 @@ def save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     import orbax.checkpoint as ocp  # Takes a second to import, and reading does not need it.
 
     tree = {_key(name): array for name, array in arrays.items()}
-    handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=_compresses(arrays))
+    # The save is over before anything can change the arrays, so they need no copy.
+    uncopied = np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_zarr3=True,
+        use_compression=_compresses(arrays),
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry(uncopied),
+    )
     chunking = {key: ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES) for key in tree}
     with ocp.Checkpointer(handler) as checkpointer:
         checkpointer.save(path.absolute(), args=ocp.args.PyTreeSave(tree, chunking), force=True)

@@ -34,6 +34,10 @@ def launched_runs(workdir: Path) -> list[tuple[dict[str, Any], Runs]]:
     return [(study, _runs_at(study["runs"], found)) for study in last_launch(workdir)]
 
 
+def runs_at(workdir: Path, places: Iterable[Sequence[Any]]) -> Runs:
+    return _runs_at(places, {folder.path.name: folder for folder in folders(workdir)})
+
+
 def _runs_at(places: Iterable[Sequence[Any]], found: Mapping[str, Folder]) -> Runs:
     return Runs(Run(found[name], member) for name, member in places if name in found)
 

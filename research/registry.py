@@ -1,0 +1,94 @@
+"""Name-to-part dicts, and the digest of a part that a user has added to one."""
+
+import functools
+import hashlib
+import inspect
+import sysconfig
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+_LIBRARIES = (Path(__file__).parent, Path(sysconfig.get_path("stdlib")))
+
+
+class Registry(dict[str, T]):
+    """A plain dict that remembers which entries it started with."""
+
+    def __init__(self, parts: Mapping[str, T]) -> None:
+        super().__init__(parts)
+        self._built_in = dict(parts)
+
+    def is_users(self, name: str) -> bool:
+        return self[name] is not self._built_in.get(name)
+
+
+def code_digest(part: object) -> str:
+    """Changes with a part's code, and with every function and value of the user's that it reads.
+
+    Comments, line numbers and unrelated code in the same file do not count.
+    """
+    return hashlib.sha256("\n".join(_describe(part, {})).encode()).hexdigest()
+
+
+def _describe(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
+    if isinstance(thing, str | bytes | int | float | complex | Path | None):
+        yield repr(thing)
+    elif hasattr(thing, "__array__") and not isinstance(thing, type):
+        array = np.asarray(thing)
+        yield f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+    elif id(thing) not in seen:
+        seen[id(thing)] = thing  # Kept, so that its id is not given to another.
+        yield type(thing).__name__
+        for inner in _contents(thing):
+            yield from _describe(inner, seen)
+
+
+def _contents(thing: Any) -> list[Any]:
+    match thing:
+        case tuple() | list():
+            return list(thing)
+        case set() | frozenset():
+            return sorted(thing, key=repr)
+        case Mapping():
+            return list(thing.items())
+        case functools.partial():
+            return [thing.func, thing.args, thing.keywords]
+        case MethodType():
+            return [thing.__func__, thing.__self__]
+        case CodeType():
+            return [thing.co_code, thing.co_names, thing.co_consts]
+        case FunctionType():
+            # A library's closure holds the user's arguments, as in variance_scaling(3, ...).
+            given = [
+                inspect.getclosurevars(thing).nonlocals,
+                thing.__defaults__,
+                thing.__kwdefaults__,
+            ]
+            if not _is_users(thing.__code__.co_filename):
+                return [thing.__module__, thing.__qualname__, *given]
+            read = [thing.__globals__.get(name) for name in _names(thing.__code__)]
+            return [thing.__code__, *given, *read]
+        case ModuleType() | type():
+            home = vars(inspect.getmodule(thing) or thing)
+            is_users = _is_users(home.get("__file__")) or home.get("__name__") == "__main__"
+            own = {k: v for k, v in vars(thing).items() if k[:2] != "__" or k == "__call__"}
+            return [thing.__name__, own if is_users else None]
+    if hasattr(thing, "__wrapped__"):  # By jax.jit, a custom derivative or a cache.
+        return [thing.__wrapped__, *(vars(thing).get(rule) for rule in ("jvp", "fwd", "bwd"))]
+    return [type(thing), getattr(thing, "__name__", None), getattr(thing, "__dict__", None)]
+
+
+def _names(code: CodeType) -> list[str]:
+    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for inner in nested for name in _names(inner))]
+
+
+def _is_users(file: str | None) -> bool:
+    if file is None:
+        return False
+    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
+    return not installed and not any(map(Path(file).is_relative_to, _LIBRARIES))

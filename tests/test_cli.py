@@ -1,0 +1,108 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import research
+from research.cli import main
+
+LAUNCH = Path(__file__).parent.parent / "launch.py"
+STUDY = """
+import research
+from research.models.activations import ACTIVATIONS, Activation
+from slopes import SLOPE
+
+ACTIVATIONS["mine"] = Activation(lambda x: SLOPE * x)
+
+def runs(scale):
+    base = research.RunConfig().set(hidden=(4,), steps=3, batch_size=8, checkpoint_every=0)
+    return [base.set({"data.name": "data.npz"}, activation="mine")]
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--config=zeroinit", "Did you mean 'zero_init'"),
+        ("--config=absent.py", "no file absent.py"),
+        ("--scale=huge", "quick|small|paper"),
+        ("--confg=mlp", "Did you mean: config"),
+        ("mlp", "--config=NAME"),
+        ("--config=mlp --set optimizer.learning_rate=-1", "must be 0 or more"),
+        ("--config=mlp --set seed=1 --sweep seed=1,2", "given twice"),
+        ("--config=mlp --set train.batch_size=5000", "only 4000"),
+        ("--config=mlp --set data.name=absent.npz", "absent.npz"),
+        ("--config=mlp --set data.name=linear", "train.loss=squared_error"),
+        ("--config=vgg --set data.name=xor --set batch_size=4", "needs images"),
+        ("--config=mlp --set model.hidden=99999,99999", "the limit is"),
+        ("--config=mlp --probe=surfce", "Did you mean 'surface'"),
+        ("--config=mlp --workdir=file/runs", "Cannot write to"),
+        ("--config=mlp --analyze_only", "Nothing was launched"),
+        ("--config=mlp --set steps=1e9 --set weights_every=1", "train.weights_every="),
+    ],
+)
+def test_bad_input_gets_one_message_and_trains_nothing(
+    flags, message, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    Path("file").touch()
+    assert main(flags.split()) == 2
+    error = capsys.readouterr().err
+    assert message in error and error.count("\n") == 1
+    assert not list(tmp_path.rglob("run.json"))
+
+
+def test_help_needs_no_jax():
+    code = "import sys, research.cli as c; c.main(['--help']); assert 'jax' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", code], cwd=LAUNCH.parent, capture_output=True)
+    assert done.returncode == 0 and b"--sweep" in done.stdout
+
+
+def test_list_and_dry_run_write_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["--list"]) == main(["--config=zero_init", "--dry_run"]) == 0
+    out = capsys.readouterr().out
+    assert "noisy_batch" in out and "9 runs to train" in out and "178,110" in out
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_sweep_gives_a_report_and_a_second_launch_trains_nothing(pictures, tmp_path, capsys):
+    flags = f"--config=mlp --workdir={tmp_path} --set data.name={pictures} --set steps=10"
+    flags += " --set batch_size=8 --sweep model.activation=sigmoid,relu --sweep seed=0,1"
+    assert main(flags.split()) == 0
+    out = capsys.readouterr().out
+    assert "Training 4 of 4" in out and "\x1b" not in out and "\r" not in out
+    assert out.splitlines()[-1] == f"Report: {tmp_path / 'report.html'}"
+    assert json.loads((tmp_path / "claims.json").read_text()) == []
+    assert main([*flags.split(), "--probe=surface", "--probe=trajectory"]) == 0
+    assert "Training 0 of 4" in capsys.readouterr().out
+    run = research.load(tmp_path)[3]
+    assert len(run.weights("layer_1/bias")) == len(run.series("test/loss")) == 11
+    replay = research.replay(run)
+    loss = replay.task.evaluation_loss(replay[-1].state.statistics)
+    centre = loss(replay[-1].params, replay.examples(60)).item()
+    assert run.series("surface/loss").values[0, 12, 12] == pytest.approx(centre, rel=1e-5)
+    assert run.series("trajectory/path_loss").values[0, -1] == pytest.approx(centre, rel=1e-5)
+
+
+def test_changed_code_or_data_gives_new_runs_and_keeps_the_old(pictures, tmp_path):
+    def launch():
+        command = [sys.executable, "-B", LAUNCH, "--config=study.py"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+        return [run.final_loss for run in research.load(tmp_path / "runs" / "study")]
+
+    data = dict(np.load(pictures))
+    np.savez(tmp_path / "data.npz", **data)
+    (tmp_path / "study.py").write_text(STUDY)
+    (tmp_path / "slopes.py").write_text("SLOPE = 1")
+    first = launch()
+    (tmp_path / "slopes.py").write_text("SLOPE = 2")
+    second = launch()
+    np.savez(tmp_path / "data.npz", **data | {"x_train": 255 - data["x_train"]})
+    third = launch()
+    assert len(set(third)) == 3 and second[1:] == first and third[0] not in second
+    assert len(research.load(tmp_path / "runs" / "study", latest=True)) == 1

@@ -1,0 +1,85 @@
+import dataclasses
+import json
+
+import pytest
+
+from research.config import RunConfig
+from research.errors import InputError
+from research.parts import check_names
+from research.studies import Overrides, built_in, open_studies
+
+
+@pytest.mark.parametrize(
+    ("text", "path", "value"),
+    [
+        ("train.steps=1e3", "train.steps", 1000),
+        ("train.steps = 10_000", "train.steps", 10_000),
+        ("learning_rate=1", "optimizer.learning_rate", 1.0),
+        ("model.hidden=64,32", "model.hidden", (64, 32)),
+        ("model.hidden=[64]", "model.hidden", (64,)),
+        ("model.hidden=64", "model.hidden", (64,)),
+        ("model.hidden=", "model.hidden", ()),
+        ("model.conv=vgg16", "model.conv", "vgg16"),
+        ("model.conv=[[8,8],16]", "model.conv", ((8, 8), 16)),
+        ("model.norm=none", "model.norm", "none"),
+        ("model.norm='batch'", "model.norm", "batch"),
+        ("train.batch_size=None", "train.batch_size", None),
+        ("model.bias=false", "model.bias", False),
+        ("probes.drift=0", "probes", {}),
+        ("model.layer_init.layer_2=zeros", "model.layer_init", {"layer_2": "zeros"}),
+    ],
+)
+def test_values_as_people_type_them(text, path, value):
+    (config,) = Overrides.parse([text], []).apply([RunConfig()])
+    assert repr(config.get(path)) == repr(value)
+    assert RunConfig.from_dict(json.loads(json.dumps(dataclasses.asdict(config)))) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model.activaton=relu", "Did you mean 'model.activation'"),
+        ("model.activation=ReLU", "Did you mean 'relu'"),
+        ("model.conv=vgg12", "Unknown model.conv"),
+        ("probes.drif=5", "Did you mean 'drift'"),
+        ("model.layer_init.layer_9=he", "layer_1, layer_2, layer_3"),
+        ("name=adam", "data.name or optimizer.name"),
+        ("optimizer.learning_rate=-0.1", "must be 0 or more"),
+        ("optimizer.learning_rate=0,1", "finite number"),
+        ("optimizer.learning_rate=nan", "finite number"),
+        ("train.steps=2.5", "whole number"),
+        ("model.hidden=a,b", "whole number"),
+        ("model.hidden=0", "positive"),
+        ("seed", "path=value"),
+    ],
+)
+def test_bad_values_are_explained(text, message):
+    with pytest.raises(InputError, match=message):
+        check_names(*Overrides.parse([text], []).apply([RunConfig()]))
+
+
+def test_a_sweep_replaces_the_studys_axis_and_keeps_the_others():
+    study = [RunConfig().set(seed=s, norm=n) for s in range(3) for n in ("none", "batch")]
+    runs = Overrides.parse([], ["seed=7,8,7", "hidden=[4,4],[8]"]).apply(study)
+    assert [(run.model.norm, run.seed, run.model.hidden) for run in runs] == [
+        (norm, seed, hidden)
+        for norm in ("none", "batch")
+        for seed in (7, 8)
+        for hidden in ((4, 4), (8,))
+    ]
+
+
+def test_an_endless_sweep_is_refused():
+    values = ",".join(map(str, range(1, 100)))
+    overrides = Overrides.parse([], [f"{path}={values}" for path in ("seed", "steps", "width")])
+    with pytest.raises(InputError, match="970,299 runs"):
+        overrides.apply([RunConfig()])
+
+
+@pytest.mark.parametrize("scale", ["quick", "small", "paper"])
+@pytest.mark.parametrize("name", sorted(built_in().keys() - {"tour"}))
+def test_every_study_names_parts_that_exist(name, scale):
+    runs = open_studies(name)[0].runs(scale)
+    for run in runs:
+        check_names(run)
+    assert scale != "quick" or {run.data.name for run in runs} <= {"mnist_5k", "xor", "linear"}

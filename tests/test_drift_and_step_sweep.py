@@ -1,0 +1,197 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import research
+from research.errors import InputError
+from research.probes.drift import MOST_LAYERS_UNROLLED
+
+
+def tanh_net(depth, seed):
+    rng = np.random.default_rng(seed)
+    params = {f"w{i}": rng.normal(size=(3, 3)) * 0.8 for i in range(depth)}
+    return params, (rng.normal(size=(5, 3)), rng.normal(size=(5, 3)))
+
+
+def tanh_loss(params, batch):
+    hidden, target = batch
+    for i in range(len(params)):
+        hidden = jnp.tanh(hidden @ params[f"w{i}"])
+    return ((hidden - target) ** 2).sum()
+
+
+def by_hand(weights, batch):
+    """The loss and its gradients by backpropagation in NumPy."""
+    values = [batch[0]]
+    for w in weights:
+        values.append(np.tanh(values[-1] @ w))
+    upstream, gradients = 2 * (values[-1] - batch[1]), []
+    for w, x, y in zip(weights[::-1], values[-2::-1], values[::-1], strict=False):
+        upstream = upstream * (1 - y**2)
+        gradients.insert(0, x.T @ upstream)
+        upstream = upstream @ w.T
+    return ((values[-1] - batch[1]) ** 2).sum(), gradients
+
+
+@pytest.mark.parametrize("depth", [1, 4, MOST_LAYERS_UNROLLED + 2])
+@given(seed=st.integers(0, 10**6), rate=st.floats(1e-4, 0.1))
+@settings(max_examples=10)
+def test_drift_matches_a_naive_loop(depth, seed, rate):
+    params, batch = tanh_net(depth, seed)
+    old = list(params.values())
+    before = by_hand(old, batch)[1]
+    new = [w - rate * g for w, g in zip(old, before, strict=True)]
+    with jax.enable_x64():
+        new_params = dict(zip(params, new, strict=True))
+        found = jax.device_get(research.gradient_drift(tanh_loss, params, new_params, batch=batch))
+    for i, g in enumerate(before):
+        after = by_hand(new[:i] + old[i:], batch)[1][i]
+        cosine = (g * after).sum() / np.linalg.norm(g) / np.linalg.norm(after)
+        assert found.l2[i] == pytest.approx(np.linalg.norm(g - after), rel=1e-6, abs=1e-10)
+        assert found.cosine[i] == pytest.approx(cosine, abs=1e-8)
+
+
+@given(seed=st.integers(0, 10**6))
+@settings(max_examples=10)
+def test_step_sweep_matches_a_naive_loop(seed):
+    params, batch = tanh_net(3, seed)
+    sizes, weights = np.array([0.001, 0.05, 2.0]), list(params.values())
+    with jax.enable_x64():
+        found = jax.device_get(research.step_sweep(tanh_loss, params, sizes, batch=batch))
+    gradient = np.array(by_hand(weights, batch)[1])
+    there = [by_hand(list(weights - size * gradient), batch) for size in sizes]
+    changes = np.array([np.linalg.norm(g - gradient) for _, g in there])
+    np.testing.assert_allclose(found.loss, [loss for loss, _ in there], rtol=1e-10)
+    np.testing.assert_allclose(found.gradient_change, changes, rtol=1e-9)
+    np.testing.assert_allclose(found.beta, (changes / sizes).max() / np.linalg.norm(gradient))
+
+
+def product(p):
+    return p["a"] * p["b"] * p["c"]
+
+
+def test_drift_of_a_product_in_closed_form():
+    old, new = {"a": 2.0, "b": 3.0, "c": 5.0}, {"a": 1.0, "b": -4.0, "c": 9.0}
+    found = research.gradient_drift(product, old, new, layers=["a", "b", "c"])
+    np.testing.assert_allclose(found.l2, [0, (2 - 1) * 5, 2 * 3 + 4])
+    np.testing.assert_allclose(found.cosine, [1, 1, -1])
+
+
+def test_step_sweep_of_a_quadratic_in_closed_form():
+    curvature, w, sizes = np.array([1.0, 4.0]), np.array([3.0, 1.0]), np.array([0, 0.1, 0.7])
+    found = research.step_sweep(lambda w: (curvature * w**2).sum() / 2, w, sizes)
+    gradient = curvature * w
+    moved = w - sizes[:, None] * gradient
+    np.testing.assert_allclose(found.loss, (curvature * moved**2).sum(1) / 2, rtol=1e-5)
+    beta = np.linalg.norm(curvature * gradient) / np.linalg.norm(gradient)
+    assert found.beta == pytest.approx(beta, rel=1e-5)
+
+
+def test_a_zero_gradient_has_no_cosine_and_no_beta():
+    old, new = {"a": 2.0, "b": 0.0, "c": 0.0}, {"a": 1.0, "b": 0.0, "c": 0.0}
+    found = research.gradient_drift(product, old, new)
+    assert (found.l2 == 0).all() and np.isnan(found.cosine).all()
+    assert np.isnan(research.step_sweep(product, old, [0.1]).beta)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_gradients_whose_squares_leave_float32(scale):
+    def loss(p):
+        return scale * (p["a"] * p["b"]).sum()
+
+    old = {"a": jnp.array([3.0, 4.0]), "b": jnp.ones(2)}
+    new = {"a": 2 * old["a"], "b": old["b"]}
+    drift = research.gradient_drift(loss, old, new)
+    np.testing.assert_allclose(drift.l2, [0, 5 * scale], rtol=1e-5)
+    np.testing.assert_allclose(drift.cosine, [1, 1], rtol=1e-6)
+    sweep = research.step_sweep(loss, old, [1 / scale])
+    assert sweep.gradient_norm / scale == pytest.approx(27**0.5, rel=1e-5)
+    assert sweep.beta / scale == pytest.approx(1, rel=1e-5)
+    norms = research.layer_stats(loss, old, new).gradient_norm
+    np.testing.assert_allclose(norms, [2**0.5 * scale, 5 * scale], rtol=1e-5)
+
+
+def test_a_step_that_overflows_makes_beta_infinite():
+    found = research.step_sweep(lambda w: jnp.cosh(w).sum(), jnp.ones(2), [0.1, 1e4])
+    assert found.beta == np.inf
+
+
+def test_a_new_batch_does_not_compile_again():
+    traces = []
+
+    def loss(params, batch):
+        traces.append(1)
+        return tanh_loss(params, (batch["x"], 0))
+
+    params, (x, _) = tanh_net(2, 0)
+    for i in range(200):
+        research.gradient_drift(loss, params, params, batch={"x": x + i})
+        research.step_sweep(loss, params, [0.1, 1.0], batch={"x": x + i})
+        if i == 0:
+            first = len(traces)
+    assert len(traces) == first
+
+
+def test_a_closure_sees_its_new_data():
+    data = [1.0]
+
+    def loss(w):
+        return data[0] * w**2
+
+    assert research.step_sweep(loss, 1.0, [0.1]).beta == pytest.approx(2)
+    data[0] = 3.0
+    assert research.step_sweep(loss, 1.0, [0.1]).beta == pytest.approx(6)
+
+
+def test_linen_layers_are_in_call_order_even_under_jit():
+    model = linen.Sequential([linen.Dense(2) for _ in range(12)])
+    x = jnp.ones((1, 2))
+    params = jax.eval_shape(model.init, jax.random.key(0), x)["params"]
+    loss = jax.jit(lambda params: model.apply({"params": params}, x).sum())
+    assert research.layer_names(loss, params) == [f"layers_{i}" for i in range(12)]
+
+
+class Tangled(nnx.Module):
+    def __init__(self, rngs):
+        self.unused = nnx.Linear(3, 3, rngs=rngs)
+        self.twice = nnx.Linear(3, 3, use_bias=False, rngs=rngs)
+        self.block = nnx.Sequential(nnx.Linear(3, 3, rngs=rngs), nnx.relu)
+        self.tied = nnx.Linear(3, 3, rngs=rngs)
+
+    def __call__(self, x):
+        x = self.twice(self.twice(self.tied(x)))
+        return (x + self.block(x)) @ self.tied.kernel[...].T
+
+
+def test_an_nnx_model_with_unused_tied_and_repeated_layers_in_a_jitted_loop():
+    graph, params = nnx.split(Tangled(nnx.Rngs(0)))
+    optimizer = optax.chain(optax.clip(1), optax.adamw(0.1))
+
+    def loss(params, batch):
+        return (nnx.merge(graph, params)(batch["x"]) ** 2).mean()
+
+    @jax.jit
+    def step(params, batch):
+        updates, _ = optimizer.update(jax.grad(loss)(params, batch), optimizer.init(params), params)
+        new = optax.apply_updates(params, updates)
+        return research.gradient_drift(loss, params, new, batch=batch)
+
+    batch = {"x": jax.random.normal(jax.random.key(1), (8, 3))}
+    names = research.layer_names(loss, params, batch=batch)
+    assert names == ["tied", "twice", "block/layers/0", "unused"]
+    drift = step(params, batch)
+    assert drift.l2[0] == drift.l2[3] == 0 and (drift.l2[1:3] > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"), [(["w0", "ww1"], "Did you mean 'w1'"), (["w0", "w0"], "two layers")]
+)
+def test_bad_layers_are_named(layers, message):
+    params, batch = tanh_net(2, 0)
+    with pytest.raises(InputError, match=message):
+        research.gradient_drift(tanh_loss, params, params, layers, batch=batch)

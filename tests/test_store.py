@@ -1,0 +1,106 @@
+import json
+import shutil
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import research
+from research.errors import InputError, MissingRuns
+from research.records import Track
+from research.store.folder import Folder, exclusive
+from research.store.runs import DataFacts
+
+KERNELS = np.random.default_rng(0).normal(size=(10, 2, 6, 5)).astype(np.float32)
+KERNELS[3, 1, 0, :3] = np.nan, -0.0, 1e-42
+FACTS = DataFacts("xor", "digest", "", 4, [2], [0.5, 0.5], 0.69, [])._asdict()
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("store") / "a #1 100% 한글"
+    workdir.mkdir()
+    configs = [research.RunConfig(seed=seed) for seed in range(2)]
+    folder = Folder.create(workdir / "run", configs, data=FACTS, code_digest="", layers=["layer_1"])
+    for steps in np.split(np.arange(10), [3, 4]):
+        tracks = {
+            "weights/layer_1/kernel": Track(steps, KERNELS[steps], ()),
+            "train/loss": Track(steps, KERNELS[steps, :, 1, 1], ()),
+        }
+        folder.append(tracks, {"x": steps}, step=int(steps[-1]), done=bool(steps[-1] == 9))
+    return workdir
+
+
+@pytest.fixture
+def copy(stored, tmp_path):
+    return shutil.copytree(stored, tmp_path / "moved")
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        np.s_[:],
+        np.s_[-1],
+        np.s_[:, 4, :],
+        np.s_[:, 2, 3],
+        np.s_[8:1:-3, ::2, [4, 0]],
+        np.s_[[9, 0, 3, 3]],
+        np.s_[..., 1],
+        np.s_[5:5],
+        np.s_[2, 1, 1],
+    ],
+)
+def test_a_trajectory_indexes_like_numpy_bit_for_bit(stored, index):
+    found, expected = (
+        research.load(stored)[1].weights("layer_1/kernel")[index],
+        KERNELS[:, 1][index],
+    )
+    assert found.shape == expected.shape and found.tobytes() == expected.tobytes()
+
+
+def test_plain_orbax_restores_a_segment(stored):
+    tree = ocp.PyTreeCheckpointer().restore(stored / "run" / "segment_000000")
+    np.testing.assert_array_equal(
+        tree["weights.layer_1.kernel.values"].ravel(), KERNELS[:3].ravel()
+    )
+
+
+def test_seeds_stack_and_other_differences_do_not(stored, copy):
+    runs = research.load(stored)
+    np.testing.assert_array_equal(runs.series("train/loss"), KERNELS[:, :, 1, 1].T)
+    with pytest.raises(MissingRuns, match="one arm"):
+        research.Runs([*runs, *research.load(copy)]).series("train/loss")
+    with pytest.raises(MissingRuns, match="Did you mean 'train/loss'"):
+        runs[0].series("loss/train")
+
+
+def test_a_save_that_was_cut_short_is_invisible_and_then_replaced(copy):
+    shutil.copytree(copy / "run" / "segment_000000", copy / "run" / "segment_000003")
+    assert len(research.load(copy)[0].series("train/loss")) == 10
+    track = Track(np.array([10]), np.ones((1, 2), np.float32), ())
+    Folder(copy / "run").append({"train/loss": track}, {"x": np.ones(1)}, step=10)
+    assert research.load(copy)[0].series("train/loss").step.values.tolist() == list(range(11))
+    assert len(list(copy.glob("run/checkpoint_*"))) == 1
+
+
+def test_a_damaged_folder_is_named_and_the_rest_load(copy):
+    shutil.copytree(copy / "run", copy / "hurt")
+    shutil.rmtree(copy / "hurt" / "segment_000001")
+    with pytest.warns(UserWarning, match="hurt"):
+        assert len(research.load(copy)) == 2
+
+
+def test_a_newer_format_is_refused_by_name(copy):
+    path = copy / "run" / "run.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 99}))
+    with pytest.raises(InputError, match="format version 99"):
+        research.load(copy)
+
+
+def test_a_second_writer_is_turned_away(tmp_path):
+    with (
+        exclusive(tmp_path),
+        pytest.raises(InputError, match="Another launch"),
+        exclusive(tmp_path),
+    ):
+        pass
