@@ -15,7 +15,9 @@ from research.report import (
     above,
     all_of,
     at_least,
+    band,
     bands,
+    colours,
     exactly,
     guide,
     heat_map,
@@ -28,11 +30,12 @@ from research.report import (
 
 study = Study(
     title="Initializers against activations",
-    question="Which activation learns best in a thin, deep conv net, and from which start?",
+    question="Which activation learns best in a thin, deep net, and from which start?",
     axes=("model.init", "model.activation"),
     source="Mishkin and Matas 2015",
     notes="Below paper scale, runs are so short that they rank the speed of learning, and not "
-    "final accuracy. The paper's Xavier row is fan_in_uniform, and its MSRA row is he.",
+    "final accuracy. The quick scale has a dense net in place of FitNet-4. The paper's "
+    "Xavier row is fan_in_uniform.",
 )
 
 
@@ -61,11 +64,6 @@ def converged_points(runs: Runs) -> dict[str, dict[str, list[float]]]:
         }
         for activation, column in runs.by("activation").items()
     }
-
-
-def first_gradient(run: Run) -> xr.DataArray:
-    norms = over_layers(run.series("layer_stats/gradient_norm"))[0]
-    return norms.where(norms > 0)
 
 
 def smoothed_loss(run: Run) -> xr.DataArray:
@@ -117,8 +115,11 @@ def gradient_flow(runs: Runs) -> Figure:
     """Each layer's gradient norm before the first update, with layer 1 at the input."""
     columns = runs.by("activation")
     figure, axes = panels(list(columns), columns=4, x="layer", y="gradient norm", height=1.9)
+    colour = colours(runs.by("init"))
     for ax, column in zip(axes, columns.values(), strict=True):
-        bands(ax, column.by("init"), first_gradient)
+        for init, cell in column.by("init").items():
+            norms = over_layers(cell.series("layer_stats/gradient_norm"))[:, 0]
+            band(ax, norms.layer, norms.where(norms > 0), color=colour[init], label=init)
     log_scale(*axes)
     legend(figure)
     return figure

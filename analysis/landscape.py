@@ -7,6 +7,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.contour import QuadContourSet
 from matplotlib.figure import Figure
 
+from research.errors import MissingRuns
 from research.report import (
     Evidence,
     Run,
@@ -32,15 +33,17 @@ study = Study(
     question="What does the loss look like around a trained net, and how sharp does it get?",
     axes=("tag", "model.norm", "optimizer.learning_rate"),
     source="Cohen et al. 2021",
-    notes="Surfaces follow Li et al. 2018, and show the first seed of each arm.",
+    notes="Surfaces follow Li et al. 2018, and show the first seed of each arm. At quick "
+    "scale, descent has only 250 examples and 1,000 steps in which to reach each rate's limit.",
 )
 
 
 def first_seeds(runs: Runs) -> dict[str, Run]:
     nets = arms(runs.where(tag="surface"), named_by="norm")
-    return {name: arm[0] for name, arm in nets.items() if arm[0].status != "diverged"} or {
-        name: arm[0] for name, arm in nets.items()
-    }
+    sound = {name: arm[0] for name, arm in nets.items() if arm[0].status != "diverged"}
+    if not sound:
+        raise MissingRuns("Every net diverged.")
+    return sound
 
 
 def last(run: Run, name: str) -> np.ndarray:

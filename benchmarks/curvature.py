@@ -214,7 +214,7 @@ def vgg_sharpness() -> Row:
 
 
 def vgg_surface() -> Row:
-    return surface_row("Loss surface, 11 x 11: quarter-width VGG-11, 128 images", *_vgg(128), 11)
+    return surface_row("Loss surface, 11 x 11: quarter VGG-11, 128 images", *_vgg(128), 11)
 
 
 ROWS = {row.__name__: row for row in (mlp_sharpness, mlp_surface, vgg_sharpness, vgg_surface)}

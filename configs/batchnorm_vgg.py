@@ -13,7 +13,7 @@ def runs(scale: Scale) -> list[RunConfig]:
     vgg = RunConfig().set(hidden=(), scaling="standard", learning_rate=0.1, batch_size=128)
     cifar = vgg.set({"data.name": "cifar10"})
     base, seeds, every = {
-        "quick": (vgg.set(conv=(8, 16, 16, 32), batch_size=32, steps=200), 1, 10),
+        "quick": (vgg.set(conv=(8, 16, 32), batch_size=32, steps=200), 1, 10),
         "small": (cifar.set(conv="vgg11", width=0.25, steps=3000), 3, 50),
         "paper": (cifar.set(conv="vgg16", steps=15_000), 3, 50),
     }[scale]

@@ -30,9 +30,11 @@ def runs(scale: Scale) -> list[RunConfig]:
         drops=(4 / 9, 6 / 9, 8 / 9),
         steps=90_000,
     )
-    narrow = paper.set({"data.name": "mnist_5k"}, conv=(8, 16, 32), hidden=(32,), augment=False)
+    # Dense, since 35 conv nets deep enough for the start to matter would take minutes.
+    narrow = paper.set({"data.name": "mnist_5k"}, conv=(), hidden=(32,) * 6, dense_pieces=2)
+    narrow = narrow.set(augment=False, dropout=0, input_dropout=0, batch_size=64)
     base, seeds = {
-        "quick": (narrow.set(batch_size=32, steps=180, eval_every=0, checkpoint_every=0), 1),
+        "quick": (narrow.set(steps=450, eval_every=0, checkpoint_every=0), 1),
         "small": (paper.set(width=0.5, batch_size=64, steps=1080, eval_every=0), 1),
         "paper": (paper, 3),
     }[scale]

@@ -10,17 +10,21 @@ import jax
 import numpy as np
 from jaxtyping import PyTree, Scalar
 
-from research.errors import InputError, lookup
+from research.config import ProbeOptions, full_path
+from research.errors import InputError, lookup, unknown
 from research.measurements import PROBES
 from research.plan import Planner
 from research.probes.surface import Surface, loss_surface
 from research.probes.trajectory_plane import trajectory_plane
 from research.programs import Programs, batch_source
 from research.records import OPTIMIZER, WEIGHTS, Track
+from research.registry import code_digest
 from research.step import DIRECTIONS, NOISE, Batch, Step
 from research.store.runs import Run
 from research.store.trajectory import Trajectory
 from research.train import Trainer
+
+SURFACE_OPTIONS = ("probe_options.surface_points", "probe_options.surface_examples")
 
 Results = dict[str, tuple[tuple[str, ...], Any]]  # Each result's axes and values.
 
@@ -66,26 +70,42 @@ class Replay(Sequence[Step]):
         """The first training examples, scaled and not augmented."""
         return self.task.batch(self._trainer.train, slice(count))
 
-    def probe(self, name: str) -> None:
-        """Adds a probe's series to the stored run, at the saved steps that do not have it yet."""
-        lookup("probe", name, ALL_PROBES)
-        known = next((key for key in self.run.series_names if key.startswith(f"{name}/")), None)
-        done = self.run.series(known).step if known else []
-        wanted = np.flatnonzero(~np.isin(self.steps, done))
-        if name in PROBES and len(wanted):
-            for index in wanted.tolist():
-                self._go_to(index).probe(name)
-            tracks = self._trainer.collect().tracks()
-        elif len(self) - 1 in wanted and self.run.status == "finished":
-            with jax.default_matmul_precision(self.run.config.train.precision):
-                results = SUMMARIES[name](self)
-            tracks = {
-                f"{name}/{key}": Track(self.steps[-1:], np.asarray(values)[None, None], dims)
-                for key, (dims, values) in results.items()
-            }
-        else:
-            return
-        self.run.folder.add_for_member(self.run.member, tracks)
+    def probe(self, name: str, **options: Any) -> None:
+        """Stores a probe's series at the saved steps where training did not take it.
+
+        `options` may set `surface_points` and `surface_examples`. A second call does nothing,
+        unless they or the probe's code have changed; its results then replace the first's.
+        """
+        part = lookup("probe", name, ALL_PROBES)
+        folder, member = self.run.folder, self.run.member
+        for path in map(full_path, options):
+            if path not in SURFACE_OPTIONS:
+                raise unknown("option of a stored run's probe", path, SURFACE_OPTIONS)
+        chosen = self.run.config.set(options).probe_options
+        is_users = name in PROBES and PROBES.is_users(name)
+        stamp = code_digest(part) if is_users else repr(chosen) if name in SUMMARIES else ""
+        if folder.stamp(name, member) != stamp and len(self):
+            tracks = self._summarize(name, chosen) if name in SUMMARIES else self._each_step(name)
+            folder.set_for_member(name, member, stamp, tracks)
+
+    def _each_step(self, name: str) -> dict[str, Track]:
+        folder = self.run.folder
+        shared = (key for key in folder.manifest["tracks"] if "@" not in key)
+        taken = next((key for key in shared if key.startswith(f"{name}/")), None)
+        done = folder.read_track(taken, "steps") if taken else np.zeros(0)
+        for index in np.flatnonzero(~np.isin(self.steps, done)).tolist():
+            self._go_to(index).probe(name)
+        return self._trainer.collect().tracks()
+
+    def _summarize(self, name: str, options: ProbeOptions) -> dict[str, Track]:
+        if self.run.status != "finished":
+            return {}
+        with jax.default_matmul_precision(self.run.config.train.precision):
+            results = SUMMARIES[name](self, options)
+        return {
+            f"{name}/{key}": Track(self.steps[-1:], np.asarray(values)[None, None], dims)
+            for key, (dims, values) in results.items()
+        }
 
     def _go_to(self, index: int) -> Trainer:
         arrays = {name: saved[index][None] for name, saved in self._saved.items()}
@@ -97,9 +117,9 @@ def replay(run: Run, data_dir: str | os.PathLike[str] | None = None) -> Replay:
     return Replay(run, Planner(Path(data_dir) if data_dir else None))
 
 
-def surface(replay: Replay) -> Results:
+def surface(replay: Replay, options: ProbeOptions) -> Results:
     """A random plane through the last weights, in evaluation mode."""
-    last, options = replay[-1], replay.run.config.probe_options
+    last = replay[-1]
     found = loss_surface(
         replay.task.evaluation_loss(last.state.statistics),
         last.params,
@@ -111,12 +131,12 @@ def surface(replay: Replay) -> Results:
     return _grid(found)
 
 
-def trajectory(replay: Replay) -> Results:
+def trajectory(replay: Replay, options: ProbeOptions) -> Results:
     """The plane of the saved weights' principal components, in training mode.
 
     Running statistics belong to one state, and would be wrong elsewhere on the plane.
     """
-    last, options = replay[-1], replay.run.config.probe_options
+    last = replay[-1]
 
     def loss(params: PyTree, batch: Batch) -> Scalar:
         network = replay.task.network(params, last.state.statistics)
@@ -128,7 +148,7 @@ def trajectory(replay: Replay) -> Results:
         _Parameters(replay),
         batch=replay.examples(options.surface_examples),
         chunk_size=replay.task.batch_size,
-        points=options.surface_points // 2 | 1,
+        points=max(3, options.surface_points // 2 | 1),
         loss_every=-(-len(replay) // 100),
     )
     shown = np.asarray(found.path_index)
@@ -158,5 +178,8 @@ class _Parameters(Sequence[Any]):
 
 
 # Probes of a whole run, which can only be taken afterwards. They are stored at its last step.
-SUMMARIES: dict[str, Callable[[Replay], Results]] = {"surface": surface, "trajectory": trajectory}
+SUMMARIES: dict[str, Callable[[Replay, ProbeOptions], Results]] = {
+    "surface": surface,
+    "trajectory": trajectory,
+}
 ALL_PROBES = ChainMap[str, Any](SUMMARIES, PROBES)

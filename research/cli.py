@@ -91,7 +91,7 @@ def _run(given: flags.FlagValues) -> int:
         lookup("probe", name, afterwards.ALL_PROBES)
     logging.set_verbosity(logging.ERROR)  # Orbax warns at every save of plain NumPy arrays.
     if given.analyze_only:
-        return launcher.analyze(workdir, given.probe, data_dir)
+        return launcher.analyze(workdir, overrides, given.probe, data_dir)
     if given.dry_run:
         return launcher.dry_run(chosen, workdir, data_dir)
     return launcher.launch(chosen, given.scale, overrides, given.probe, workdir, data_dir)

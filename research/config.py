@@ -83,7 +83,7 @@ class TrainConfig(Section):
     steps: int = 1000
     batch_size: int | None = 128  # None is the whole training set.
     loss: str = "cross_entropy"
-    precision: Literal["float32", "tensorfloat32", "bfloat16"] = "float32"  # Of matrix products.
+    precision: Literal["float32", "tensorfloat32"] = "float32"  # Of matrix products.
     log_every: int = 1
     # For these three, None is about ten times in the run, and 0 is only at its start and end.
     eval_every: int | None = None

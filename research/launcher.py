@@ -13,12 +13,14 @@ import jax
 from rich.filesize import decimal
 
 from research import terminal
-from research.afterwards import Replay
+from research.afterwards import SURFACE_OPTIONS, Replay
 from research.config import RunConfig, Scale
 from research.data import default_data_dir
 from research.errors import InputError
 from research.plan import Planner
+from research.provenance import source_digest
 from research.report import Runs, Section, arms, summary_table, write_report
+from research.report.write import withdraw_report
 from research.store import workdir as store
 from research.store.folder import exclusive
 from research.studies import Overrides, StudyFile, open_studies
@@ -58,75 +60,96 @@ def launch(
     planned = [planner.plan(configs) for _, configs in studies]
     with exclusive(workdir):
         sweep = Sweep(workdir)
+        settings = scale, overrides.describe(), list(overrides.swept)
         entries = [
-            {
-                "name": study.name,
-                "config": study.reference,
-                "scale": scale,
-                "overrides": overrides.describe(),
-                "swept": list(overrides.swept),
-                "runs": sweep.add(runs),
-            }
+            store.Launched(study.name, study.reference, sweep.add(runs), *settings)
             for (study, _), runs in zip(studies, planned, strict=True)
         ]
         _check_space(sweep)
+        if store.last_launch(workdir):
+            withdraw_report(workdir)
         store.record_launch(workdir, entries)
         total, left = sum(map(len, planned)), sum(len(job.configs) for job in sweep.jobs)
         print(f"Training {left} of {total} runs on {jax.devices()[0].device_kind} into {workdir}")
         _cache_compilations()
         with _stopping_on_signals(sweep):
             terminal.train_with_progress(sweep)
-        failed = [job for job in sweep.jobs if job.error]
-        for job in failed:
-            print(f"Error in {job.path}: {type(job.error).__name__}: {job.error}", file=sys.stderr)
+        errors = [_error(job.path, job.error) for job in sweep.jobs if job.error]
         if sweep.stopping.is_set():
             print("Stopped, and saved. The same command goes on from here.")
             return INTERRUPTED
         opened = {study.name: study for study, _ in studies}
-        _probe_afterwards(workdir, opened, probes, planner)
-        return max(_report(workdir, opened), bool(failed))
+        errors += _probe_afterwards(workdir, opened, probes, {}, planner)
+        return int(bool(errors + _report(workdir, opened)))
 
 
-def analyze(workdir: Path, probes: Sequence[str], data_dir: Path | None) -> int:
-    if not store.last_launch(workdir):
+def analyze(
+    workdir: Path, overrides: Overrides, probes: Sequence[str], data_dir: Path | None
+) -> int:
+    entries = store.last_launch(workdir)
+    if not entries:
         raise InputError(f"Nothing was launched into {workdir}. Run without --analyze_only first.")
+    options = {path: value for path, value in overrides.fixed.items() if path in SURFACE_OPTIONS}
+    for flag in overrides.describe():
+        if flag not in entries[0].overrides and not any(f" {path}=" in flag for path in options):
+            raise InputError(
+                f"The last launch into {workdir} had no {flag}. Drop it, or drop --analyze_only."
+            )
     with exclusive(workdir):
-        entries = store.last_launch(workdir)
-        opened = {entry["name"]: open_studies(entry["config"])[0] for entry in entries}
+        opened = {entry.name: open_studies(entry.config)[0] for entry in entries if entry.config}
+        errors = []
         if probes:
             _cache_compilations()
-            _probe_afterwards(workdir, opened, probes, Planner(data_dir))
-        return _report(workdir, opened)
+            errors = _probe_afterwards(workdir, opened, probes, options, Planner(data_dir))
+        return int(bool(errors + _report(workdir, opened)))
 
 
 def _probe_afterwards(
-    workdir: Path, opened: Mapping[str, StudyFile], probes: Sequence[str], planner: Planner
-) -> None:
+    workdir: Path,
+    opened: Mapping[str, StudyFile],
+    probes: Sequence[str],
+    options: Mapping[str, str],
+    planner: Planner,
+) -> list[str]:
+    errors = []
     for entry, runs in store.launched_runs(workdir):
-        study = opened[entry["name"]]
         for run in runs:
-            names = [*study.afterwards(run.config), *probes]
-            if not names or not run.folder.manifest["done"]:
-                continue
-            print(f"Probing {run.path.name}: {', '.join(names)}", flush=True)
-            replay = Replay(run, planner)
-            for name in names:
-                replay.probe(name)
+            own = opened[entry.name].afterwards(run.config) if entry.name in opened else ()
+            names = list(dict.fromkeys([*own, *probes]))
+            if names and run.folder.manifest["done"]:
+                print(f"Probing {run.path.name}: {', '.join(names)}", flush=True)
+                replay = Replay(run, planner)
+                for name in names:
+                    try:
+                        replay.probe(name, **options)
+                    except Exception as error:  # The other runs, and the report, still count.
+                        errors.append(_error(f"{name} of {run.path}", error))
+    return errors
 
 
-def _report(workdir: Path, opened: Mapping[str, StudyFile]) -> int:
+def _report(workdir: Path, opened: Mapping[str, StudyFile]) -> list[str]:
     sections = []
     for entry, runs in store.launched_runs(workdir):
-        settings = entry["scale"], entry["overrides"], entry["swept"]
-        sections.append(Section(entry["name"], opened[entry["name"]].analysis(), runs, *settings))
+        study = opened[entry.name].analysis() if entry.name in opened else None
+        settings = entry.scale, entry.overrides, entry.swept
+        sections.append(Section(entry.name, study, runs, *settings, len(entry.runs) - len(runs)))
     report = write_report(workdir, sections)
     for section in sections:
         table = summary_table(section.runs)
         terminal.print_table(section.name, list(table.columns), table.itertuples(index=False))
-    for error in report.errors:
-        print(f"Error in the analysis: {error}", file=sys.stderr)
+        sources = {launch.get("source") for run in section.runs for launch in run.provenance}
+        if sources - {source_digest()}:
+            print("Some of these runs were trained before the package's code last changed.\n")
+    errors = [_error("the analysis", error) for error in report.errors]
     print(f"Report: {report.path}")
-    return int(bool(report.errors))
+    return errors
+
+
+def _error(place: object, error: Exception | str) -> str:
+    cause = error if isinstance(error, str | InputError) else f"{type(error).__name__}: {error}"
+    message = f"Error in {place}: {cause}"
+    print(message, file=sys.stderr)
+    return message
 
 
 def _bytes(jobs: Sequence[Job]) -> int:

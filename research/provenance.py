@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import hashlib
 import importlib.metadata
 import platform
 import subprocess
@@ -20,7 +21,17 @@ def provenance(device: Any, from_step: int) -> dict[str, Any]:
         "device": device.device_kind,
         "versions": _versions(),
         "commit": _commit(),
+        "source": source_digest(),
     }
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of the package's own code that computes a run's numbers."""
+    package = Path(__file__).parent
+    patterns = "models/*.py", "probes/*.py", "losses.py", "optimizers.py", "measurements.py"
+    files = sorted(path for pattern in (*patterns, "step.py") for path in package.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 @functools.cache

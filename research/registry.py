@@ -9,6 +9,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 T = TypeVar("T")
@@ -38,7 +39,10 @@ def _describe(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
     if isinstance(thing, str | bytes | int | float | complex | Path | None):
         yield repr(thing)
     elif hasattr(thing, "__array__") and not isinstance(thing, type):
-        array = np.asarray(thing)
+        is_key = isinstance(thing, jax.Array) and jax.dtypes.issubdtype(
+            thing.dtype, jax.dtypes.prng_key
+        )
+        array = np.asarray(jax.random.key_data(thing) if is_key else thing)
         yield f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
     elif id(thing) not in seen:
         seen[id(thing)] = thing  # Kept, so that its id is not given to another.
@@ -59,6 +63,8 @@ def _contents(thing: Any) -> list[Any]:
             return [thing.func, thing.args, thing.keywords]
         case MethodType():
             return [thing.__func__, thing.__self__]
+        case property():
+            return [thing.fget]
         case CodeType():
             return [thing.co_code, thing.co_names, thing.co_consts]
         case FunctionType():
@@ -75,8 +81,8 @@ def _contents(thing: Any) -> list[Any]:
         case ModuleType() | type():
             home = vars(inspect.getmodule(thing) or thing)
             is_users = _is_users(home.get("__file__")) or home.get("__name__") == "__main__"
-            own = {k: v for k, v in vars(thing).items() if k[:2] != "__" or k == "__call__"}
-            return [thing.__name__, own if is_users else None]
+            own = {k: v for k, v in vars(thing).items() if k[:2] != "__" or inspect.isfunction(v)}
+            return [thing.__name__, *([own, getattr(thing, "__bases__", ())] if is_users else [])]
     if hasattr(thing, "__wrapped__"):  # By jax.jit, a custom derivative or a cache.
         return [thing.__wrapped__, *(vars(thing).get(rule) for rule in ("jvp", "fwd", "bwd"))]
     return [type(thing), getattr(thing, "__name__", None), getattr(thing, "__dict__", None)]

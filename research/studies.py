@@ -24,13 +24,13 @@ def built_in() -> dict[str, Path]:
 
 
 def find(config: str) -> Path:
-    """The file of a built-in study, of one in ./configs, or at a path."""
+    """The file at a path, or of the study of that name in ./configs, or else built in."""
     if config.endswith(".py"):
         path = Path(config).expanduser()
         if not path.is_file():
             raise InputError(f"There is no file {path}. Check the path given to --config.")
         return path.resolve()
-    known = {path.stem: path.resolve() for path in Path("configs").glob("*.py")} | built_in()
+    known = built_in() | {path.stem: path.resolve() for path in Path("configs").glob("*.py")}
     if config not in known:
         raise unknown("config", config, known)
     return known[config]
@@ -123,8 +123,10 @@ class Overrides:
 
     def apply(self, configs: Sequence[RunConfig]) -> list[RunConfig]:
         """Runs that an override makes equal merge, so a sweep replaces the study's own axis."""
+        if not self.fixed and not self.swept:
+            return _distinct(configs)
         first = {path: values[0] for path, values in self.swept.items()}
-        bases = _distinct(config.set({**self.fixed, **first}) for config in configs)
+        bases = _merged(config.set({**self.fixed, **first}) for config in configs)
         count = len(bases) * math.prod(map(len, self.swept.values()))
         if count > MOST_RUNS:
             raise InputError(
@@ -132,7 +134,26 @@ class Overrides:
             )
         points = itertools.product(*self.swept.values())
         grid = [dict(zip(self.swept, point, strict=True)) for point in points]
-        return _distinct(base.set(point) for base in bases for point in grid)
+        runs = _distinct(base.set(point) for base in bases for point in grid)
+        for path, (is_read, fix) in _READ_ONLY_IF.items():
+            if path in {*self.fixed, *self.swept} and not any(map(is_read, runs)):
+                raise InputError(f"{path} would change nothing in these runs. Also --set {fix}.")
+        return runs
+
+
+_READ_ONLY_IF: dict[str, tuple[Callable[[RunConfig], bool], str]] = {
+    "optimizer.momentum": (lambda run: run.optimizer.name != "sgd", "optimizer.name=momentum"),
+    "optimizer.drops": (lambda run: run.optimizer.schedule != "constant", "schedule=step"),
+}
+
+
+def _merged(configs: Iterable[RunConfig]) -> list[RunConfig]:
+    """Runs that differ only in their probes train alike, so one run takes the probes of all."""
+    merged: dict[str, RunConfig] = {}
+    for config in configs:
+        key = repr(config.set(probes={}))
+        merged[key] = config.set(probes={**config.probes, **merged.get(key, config).probes})
+    return list(merged.values())
 
 
 def _distinct(configs: Iterable[RunConfig]) -> list[RunConfig]:

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from research.config import RunConfig, varying
+from research.errors import InputError
 from research.plan import PlannedRun, Planner
 from research.programs import Programs
 from research.provenance import provenance
@@ -65,6 +66,8 @@ class Sweep:
         """Queues whichever of `runs` are not done, and says where each is or will be stored."""
         arms: dict[Any, dict[str, PlannedRun]] = {}
         for run in runs:
+            if run.config.train.precision != "float32" and jax.default_backend() == "cpu":
+                raise InputError("A CPU has only float32. Leave train.precision at that.")
             if run.identity not in self._places:
                 arm = _key(run.config.set(seed=0)) if run.task.is_tiny else run.identity
                 arms.setdefault(arm, {})[run.identity] = run
@@ -118,7 +121,7 @@ class Sweep:
                 raise
 
     def trainer(self, run: PlannedRun, configs: Sequence[RunConfig], device: Any) -> Trainer:
-        task = dataclasses.replace(run.task, config=_what_compiles(run.config))
+        task = dataclasses.replace(run.task, config=_what_compiles(run))
         shapes = task.input_shape, task.outputs, task.batch_size, run.source, len(configs)
         programs = self._programs.setdefault((_key(task.config), shapes, device), Programs(task))
         return Trainer(configs, programs, *run.source.splits(device))
@@ -171,12 +174,13 @@ def run_sweep(
     path = Path(workdir).expanduser()
     with exclusive(path):
         sweep = Sweep(path)
-        places = sweep.add(planned)
+        launched = store.Launched(path.name, None, sweep.add(planned), "custom", [], [])
+        store.record_launch(path, [launched])
         sweep.train()
     for job in sweep.jobs:
         if job.error:
             raise job.error
-    return store.runs_at(path, places)
+    return store.launched_runs(path)[0][1]
 
 
 class _Writer:
@@ -216,8 +220,11 @@ def _key(config: RunConfig) -> str:
     return json.dumps(config.flat())
 
 
-def _what_compiles(config: RunConfig) -> RunConfig:
-    """`config` with every field that the programs never read put back to its default."""
+def _what_compiles(run: PlannedRun) -> RunConfig:
+    """The run's config, with every field that its programs never read put back to its default."""
+    config = run.config
+    if run.code_digest:  # The user's own parts may read anything.
+        return config.set(seed=0)
     unread = ["seed", "tag", "learning_rate", "init", "init_scale", "layer_init", "probes"]
     unread += ["log_every", "eval_every", "weights_every", "checkpoint_every"]
     unread += ["steps"] * (config.optimizer.schedule == "constant")

@@ -85,6 +85,10 @@ def test_a_sweep_gives_a_report_and_a_second_launch_trains_nothing(pictures, tmp
     loss = replay.task.evaluation_loss(replay[-1].state.statistics)
     centre = loss(replay[-1].params, replay.examples(60)).item()
     assert run.series("surface/loss").values[0, 12, 12] == pytest.approx(centre, rel=1e-5)
+    again = [*flags.split(), "--analyze_only", "--probe=surface"]
+    assert main([*again, "--set=width=5"]) == 2
+    assert main([*again, "--set=surface_points=3"]) == 0
+    assert research.load(tmp_path)[3].series("surface/loss").shape == (1, 3, 3)
     assert run.series("trajectory/path_loss").values[0, -1] == pytest.approx(centre, rel=1e-5)
 
 

@@ -51,6 +51,7 @@ def test_values_as_people_type_them(text, path, value):
         ("model.hidden=a,b", "whole number"),
         ("model.hidden=0", "positive"),
         ("seed", "path=value"),
+        ("momentum=0.5", "optimizer.name=momentum"),
     ],
 )
 def test_bad_values_are_explained(text, message):
@@ -67,6 +68,12 @@ def test_a_sweep_replaces_the_studys_axis_and_keeps_the_others():
         for seed in (7, 8)
         for hidden in ((4, 4), (8,))
     ]
+
+
+def test_arms_that_differ_only_in_their_probes_merge():
+    study = open_studies("batchnorm_vgg")[0].runs("small")
+    runs = Overrides.parse([], ["model.norm=none,batch"]).apply(study)
+    assert len(runs) == 10 and all("drift" in run.probes for run in runs)
 
 
 def test_an_endless_sweep_is_refused():

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,11 @@ def test_the_example_study_gives_a_verdict(tmp_path):
     (claim,) = json.loads((tmp_path / "runs/my_study/claims.json").read_text())
     assert claim["statement"] == "The sine net learns faster."
     assert list(tmp_path.glob("runs/my_study/figures/**/*loss.pdf"))
+
+    shutil.rmtree(next(tmp_path.glob("runs/my_study/sine-seed1-*")))
+    subprocess.run([*command, "--analyze_only"], cwd=tmp_path, check=True)
+    (claim,) = json.loads((tmp_path / "runs/my_study/claims.json").read_text())
+    assert claim["verdict"] == "inconclusive" and "1 runs are not started" in claim["evidence"][0]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -97,6 +97,7 @@ def test_a_zero_gradient_has_no_cosine_and_no_beta():
     found = research.gradient_drift(product, old, new)
     assert (found.l2 == 0).all() and np.isnan(found.cosine).all()
     assert np.isnan(research.step_sweep(product, old, [0.1]).beta)
+    assert np.isnan(research.step_sweep(jnp.square, 1.0, [0.0]).beta)
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
@@ -154,6 +155,16 @@ def test_linen_layers_are_in_call_order_even_under_jit():
     params = jax.eval_shape(model.init, jax.random.key(0), x)["params"]
     loss = jax.jit(lambda params: model.apply({"params": params}, x).sum())
     assert research.layer_names(loss, params) == [f"layers_{i}" for i in range(12)]
+
+
+def test_a_penalty_or_a_cast_that_comes_first_does_not_set_the_order():
+    def loss(params):
+        params = jax.tree.map(lambda w: w.astype(jnp.float16), params)
+        penalty = sum(0.1 * jnp.square(w).sum() for w in jax.tree.leaves(params))
+        return penalty + (np.ones((4, 2)) @ params["stem"] @ params["head"].T).sum()
+
+    params = {"head": jnp.ones((2, 2)), "stem": jnp.ones((2, 2))}
+    assert research.layer_names(loss, params) == ["stem", "head"]
 
 
 class Tangled(nnx.Module):

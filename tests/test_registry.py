@@ -13,17 +13,24 @@ SLOPE, TABLE, UNRELATED = 1, np.arange(3), 5
 def helper(x):
     return x + 10
 
-class Scaled:
+KEY = jax.random.key(70)
+
+class Base:
+    @property
+    def twice(self):
+        return 20 * self.by
+
+class Scaled(Base):
     def __init__(self, by):
-        self.by = by
+        self.by = by + 80
     def __call__(self, x):
-        return self.by * x * 20
+        return self.twice * x + jax.random.normal(KEY)
 
 part = (
     lambda x, k=30: [SLOPE * helper(y) + TABLE for y in x if y not in {"a", "b", "c"}],
     functools.partial(jax.nn.leaky_relu, negative_slope=0.4),
     jax.nn.initializers.variance_scaling(50, "fan_in", "normal"),
-    Scaled(60),
+    lambda x: Scaled(60)(x),
     jax.numpy.tanh,
     jax.nn.relu,
 )
@@ -38,7 +45,19 @@ def digest(source):
 
 @pytest.mark.parametrize(
     "edit",
-    ["= 1,|= 2,", "(3)|(4)", "10|11", "20|21", "30|31", "0.4|0.5", "50|51", "60|61", "tanh|sin"],
+    [
+        "= 1,|= 2,",
+        "(3)|(4)",
+        "10|11",
+        "20|21",
+        "30|31",
+        "0.4|0.5",
+        "50|51",
+        "60|61",
+        "tanh|sin",
+        "70|71",
+        "80|81",
+    ],
 )
 def test_an_edit_that_the_part_can_see_changes_its_digest(edit):
     assert digest(SOURCE.replace(*edit.split("|"))) != digest(SOURCE)

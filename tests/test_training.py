@@ -1,10 +1,11 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import research
 from research.data.batches import augment, batch_indices, channel_statistics
-from research.measurements import PROBES
+from research.measurements import PROBES, Probe
 from research.optimizers import rate_multiple
 from research.plan import Planner
 from research.sweep import Sweep
@@ -74,8 +75,8 @@ def test_theorem_4_1_holds_where_there_is_batchnorm(plain_and_probed):
 
 def test_a_probe_taken_afterwards_equals_one_taken_in_training(plain_and_probed, noisy, tmp_path):
     (run,) = research.run_sweep([noisy], tmp_path)
-    for _ in range(2):
-        research.replay(run).probe("drift")
+    for handle in (run, research.load(tmp_path)[0]):
+        research.replay(handle).probe("drift")
     later = research.load(tmp_path)[0].series("drift/l2")
     assert later.step.values.tolist() == [0, 5, 10, 15, 20]
     np.testing.assert_array_equal(
@@ -182,6 +183,23 @@ def test_runs_that_differ_in_seed_rate_or_start_share_a_program(small, tmp_path)
     assert len({id(trainer.programs) for trainer in trainers}) == 1
     kernels = [trainer.state.params["layer_1"]["kernel"] for trainer in trainers]
     assert [np.array_equal(kernels[0], kernel) for kernel in kernels] == [True, False, True, False]
+
+
+def test_a_users_probe_reads_the_real_config_and_is_never_stale(small, tmp_path, monkeypatch):
+    config = small.set(learning_rate=0.003, steps=2, probes={"mine": 1})
+    for factor in (1, 2):
+
+        def rate(step, factor=factor):
+            return {"rate": jnp.array(factor * step.task.config.optimizer.learning_rate)}
+
+        for name in ("mine", "later"):
+            monkeypatch.setitem(PROBES, name, Probe(rate))
+        plain, _ = research.run_sweep([config.set(probes={}), config], tmp_path)
+        research.replay(plain).probe("later")
+        runs = research.load(tmp_path)
+        assert len(runs) == 1 + factor
+        np.testing.assert_allclose(runs[0].series("later/rate"), [0.003 * factor] * 3)
+        np.testing.assert_allclose(runs[1].series("mine/rate"), [0.003 * factor] * 3)
 
 
 def test_a_conv_net_with_augmentation_learns(small, tmp_path):

@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array, PyTree, Scalar
 
+SMALL_LEAF = 2**14  # Copying such leaves together is cheaper than compiling a sum for each.
+
 Loss = Callable[..., Scalar]
 """`loss(params)`, or `loss(params, batch)` when the probe is given `batch=`."""
 
@@ -52,7 +54,10 @@ def probe(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def norm(tree: PyTree) -> Scalar:
     """The Euclidean norm of all leaves, rescaled first so that squares stay in range."""
-    leaves = jax.tree.leaves(tree)
+    every = jax.tree.leaves(tree)
+    leaves = [leaf for leaf in every if jnp.size(leaf) > SMALL_LEAF]
+    if small := [jnp.ravel(leaf) for leaf in every if jnp.size(leaf) <= SMALL_LEAF]:
+        leaves.append(jnp.concatenate(small))
     largest = jnp.stack([jnp.abs(leaf).max(initial=0) for leaf in leaves]).max()
     unit = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
     return unit * jnp.sqrt(sum(jnp.square(leaf / unit).sum() for leaf in leaves))

@@ -1,5 +1,7 @@
 """Which parameters form a layer, and in which order the layers are called."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -82,14 +84,43 @@ def _as_list(prefixes: str | Sequence[str]) -> Sequence[str]:
     return [prefixes] if isinstance(prefixes, str) else prefixes
 
 
-def _first_uses(jaxpr: Jaxpr) -> list[tuple[float, ...]]:
-    """For each input, the position of the first equation that reads it, inside calls too."""
-    found: dict[Any, tuple[float, ...]] = {}
-    for position, equation in enumerate(jaxpr.eqns):
-        inner = next(iter(jaxprs_in_params(equation.params)), None)
-        passes_through = inner is not None and len(inner.invars) == len(equation.invars)
-        inside = _first_uses(inner) if inner is not None and passes_through else None
-        for slot, variable in enumerate(equation.invars):
-            if not isinstance(variable, Literal):
-                found.setdefault(variable, (position, *(inside[slot] if inside else ())))
-    return [found.get(variable, (float("inf"),)) for variable in jaxpr.invars]
+def _first_uses(jaxpr: Jaxpr) -> list[tuple[float, float]]:
+    """For each input, when it first meets another array, and when it is first read at all.
+
+    A cast or a weight penalty reads every parameter before the net runs, but meets nothing else.
+    """
+    met: dict[int | None, int] = {}
+    read: dict[int | None, int] = {}
+    clock = itertools.count()
+
+    def walk(jaxpr: Jaxpr, given: Sequence[int | None]) -> list[int | None]:
+        """Takes, and returns, the one input that each value is made from, if there is only one."""
+        source: dict[Any, int | None] = dict(zip(jaxpr.invars, given, strict=True))
+
+        def of(variables: Sequence[Any]) -> list[int | None]:
+            return [None if isinstance(v, Literal) else source.get(v) for v in variables]
+
+        for equation in jaxpr.eqns:
+            inner = next(iter(jaxprs_in_params(equation.params)), None)
+            if inner is not None and len(inner.invars) == len(equation.invars):
+                source.update(zip(equation.outvars, walk(inner, of(equation.invars)), strict=False))
+                continue
+            now, inputs = next(clock), list(zip(equation.invars, of(equation.invars), strict=True))
+            sources = {leaf for v, leaf in inputs if leaf is not None or _is_array(v)}
+            for leaf in sources - {None}:
+                read.setdefault(leaf, now)
+                if len(sources) > 1:
+                    met.setdefault(leaf, now)
+            if len(sources) == 1:
+                summed_up = any(_is_array(v) for v, _ in inputs)
+                kept = [v for v in equation.outvars if _is_array(v) or not summed_up]
+                source.update(dict.fromkeys(kept, sources.pop()))
+        return of(jaxpr.outvars)
+
+    leaves = range(len(jaxpr.invars))
+    walk(jaxpr, leaves)
+    return [(met.get(leaf, math.inf), read.get(leaf, math.inf)) for leaf in leaves]
+
+
+def _is_array(variable: Any) -> bool:
+    return bool(variable.aval.shape)

@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree, Scalar
 
-from research.probes.common import Loss, bind, norm, probe, slow_in_loops
+from research.probes.common import Loss, bind, distance, norm, probe, slow_in_loops
 
 
 class StepSweep(NamedTuple):
@@ -25,7 +24,7 @@ def step_sweep(
 
     For each size a, the result holds L(W - a g) and the gradient change ||grad L(W - a g) - g||.
     Effective `beta` is the largest change per distance moved, change / (|a| ||g||). It is NaN
-    where g is zero, and infinite where a step overflows.
+    where nothing moves, and infinite where a step overflows.
 
     >>> sweep = step_sweep(lambda w: 2 * w**2, jnp.array(1.0), [0.25, 0.5])
     >>> sweep.loss.tolist(), sweep.beta.item()
@@ -37,19 +36,20 @@ def step_sweep(
 @probe()
 def _step_sweep(loss: Loss, params: PyTree, batch: Any, sizes: Array) -> StepSweep:
     objective = bind(loss, batch)
-    weights, unravel = ravel_pytree(params)  # A deep net's leaves would each be compiled for.
 
-    def visit(gradient: Array, size: Array) -> tuple[Array, tuple[Scalar, Scalar]]:
-        moved = (weights - size * gradient).astype(weights.dtype)
-        value, there = jax.value_and_grad(lambda w: objective(unravel(w)))(moved)
-        return jnp.where(size == 0, there, gradient), (value, norm(there - gradient))
+    def visit(gradient: PyTree, size: Array) -> tuple[PyTree, tuple[Scalar, Scalar]]:
+        moved = jax.tree.map(lambda w, g: w - size.astype(g.dtype) * g, params, gradient)
+        value, there = jax.value_and_grad(objective)(moved)
+        kept = jax.tree.map(lambda new, g: jnp.where(size == 0, new, g), there, gradient)
+        return kept, (value, distance(there, gradient))
 
     # A first step of size 0 finds g, so that the net is compiled only once.
     points, unroll = jnp.append(0, sizes), slow_in_loops(objective, params)
-    gradient, found = jax.lax.scan(visit, jnp.zeros_like(weights), points, unroll=unroll)
+    zeros = jax.tree.map(jnp.zeros_like, params)
+    gradient, found = jax.lax.scan(visit, zeros, points, unroll=unroll)
     losses, changes = (values[1:] for values in found)
     length = norm(gradient)
     # A NaN from a step that overflowed must not hide behind the sizes that did not.
     ratios = jnp.where(jnp.isnan(changes), jnp.inf, changes / length / jnp.abs(sizes))
     beta = ratios.max(where=sizes != 0, initial=0)
-    return StepSweep(losses, changes, jnp.where(length > 0, beta, jnp.nan), length)
+    return StepSweep(losses, changes, jnp.where((length > 0) & sizes.any(), beta, jnp.nan), length)

@@ -22,7 +22,7 @@ def text(value: Any) -> str:
         if len(value) > 3 and len(set(value)) == 1:
             return f"{len(value)} x {text(value[0])}"
         return "-".join(map(text, value)) or "none"
-    return f"{value:.10g}" if isinstance(value, float) else str(value) or "none"
+    return f"{value:.6g}" if isinstance(value, float) else str(value) or "none"
 
 
 def split(runs: Runs, paths: Iterable[str]) -> list[tuple[dict[str, Any], Runs]]:

@@ -12,6 +12,7 @@ import jinja2
 
 from research.report.comparison import comparison
 from research.report.events import write_events
+from research.report.evidence import inconclusive
 from research.report.files import EVENTS, Files
 from research.report.grouping import arms, describe, failures, split
 from research.report.results import Analyst, Results, finished_only
@@ -27,6 +28,7 @@ class Section:
     scale: str
     overrides: list[str]  # The user's flags, as text.
     swept: list[str]  # The full paths that the user swept.
+    missing: int = 0  # Runs of the launch that were never started, or are damaged.
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Chapter(NamedTuple):
             "in all": len(runs),
             "did not converge": failures(runs),
             "unfinished": sum(run.status == "unfinished" for run in runs),
+            "more missing": self.section.missing,
         }
         steps = sorted({run.config.train.steps for run in runs})
         return {
@@ -88,12 +91,24 @@ def write_report(workdir: Path, sections: Sequence[Section]) -> Report:
     return Report(workdir / "report.html", claims, analyst.errors)
 
 
+def withdraw_report(workdir: Path) -> None:
+    """Removes the verdicts of an earlier launch, which would pass for those of the next."""
+    for name in ("report.html", "claims.json"):
+        (workdir / name).unlink(missing_ok=True)
+
+
 def _analyse(section: Section, analyst: Analyst) -> list[Results]:
     results = []
     if study := section.study:
         apart = [path for path in section.swept if path not in ("seed", *study.axes)]
         for values, runs in split(finished_only(section.runs), apart):
             results.append(analyst.analyse(study, runs, section.name, describe(values)))
+        if section.missing:  # A verdict on what is left would pass for one on all the seeds.
+            reason = (
+                f"{section.missing} runs are not started, or damaged. Launch again to train them."
+            )
+            for judged in (judged for part in results for judged in part.claims):
+                judged.evidence = inconclusive(reason)
     if section.runs and (section.swept or not study):
         generic = analyst.attempt(section.name, partial(comparison, section.runs))
         if isinstance(generic, Study):

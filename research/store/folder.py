@@ -112,13 +112,30 @@ class Folder:
             if stale.name != checkpoint:
                 shutil.rmtree(stale)
 
-    def add_for_member(self, member: int, tracks: Mapping[str, Track]) -> None:
-        """Saves series that were measured afterwards, for one member alone."""
+    def stamp(self, probe: str, member: int) -> str | None:
+        """What `set_for_member` was last given for this probe."""
+        return self.manifest.get("stamps", {}).get(f"{probe}@{member}")
+
+    def set_for_member(
+        self, probe: str, member: int, stamp: str, tracks: Mapping[str, Track]
+    ) -> None:
+        """Saves a probe taken afterwards of one member, in place of any taken so before."""
+
+        def stays(key: str) -> bool:
+            return not (key.startswith(f"{probe}/") and key.endswith(f"@{member}"))
+
         with exclusive(self.path):
-            self.manifest = read_json(self.path / MANIFEST)
-            if not self.manifest["done"]:  # Its trainer would overwrite the manifest.
+            now = read_json(self.path / MANIFEST)
+            if not now["done"]:  # Its trainer would overwrite the manifest.
                 raise InputError(f"{self.path} is unfinished. Launch it again to finish it first.")
-            self._add_segment({f"{key}@{member}": track for key, track in tracks.items()})
+            self.manifest = now | {
+                "segments": {
+                    name: [*filter(stays, keys)] for name, keys in now["segments"].items()
+                },
+                "tracks": {key: axes for key, axes in now["tracks"].items() if stays(key)},
+            }
+            stamps = {**now.get("stamps", {}), f"{probe}@{member}": stamp}
+            self._add_segment({f"{key}@{member}": t for key, t in tracks.items()}, stamps=stamps)
 
     def _add_segment(self, tracks: Mapping[str, Track], **changes: Any) -> None:
         name, content, axes = f"segment_{len(self.manifest['segments']):06d}", {}, {}

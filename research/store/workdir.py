@@ -1,16 +1,28 @@
 """The work directory: its run folders, and its record of the last launch."""
 
+import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from research.errors import InputError
 from research.store.folder import MANIFEST, Folder, read_json, write_json
 from research.store.runs import Run, Runs
 
 LAUNCH = "launch.json"
+
+
+class Launched(NamedTuple):
+    """One study of a launch."""
+
+    name: str
+    config: str | None  # What --config would name; None for a launch from Python.
+    runs: Sequence[Sequence[Any]]  # The folder and member of each.
+    scale: str
+    overrides: list[str]
+    swept: list[str]
 
 
 def load(workdir: str | os.PathLike[str], *, latest: bool = False) -> Runs:
@@ -22,20 +34,16 @@ def load(workdir: str | os.PathLike[str], *, latest: bool = False) -> Runs:
     found = {folder.path.name: folder for folder in folders(path)}
     if not found:
         raise InputError(f"There are no runs in {path}. Give the --workdir of a launch.")
-    places = [tuple(place) for study in last_launch(path) for place in study["runs"]]
+    places = [tuple(place) for study in last_launch(path) for place in study.runs]
     if not (latest and places):
         places += [(name, i) for name, folder in found.items() for i in range(len(folder.configs))]
     return _runs_at(dict.fromkeys(places), found)
 
 
-def launched_runs(workdir: Path) -> list[tuple[dict[str, Any], Runs]]:
+def launched_runs(workdir: Path) -> list[tuple[Launched, Runs]]:
     """Each study of the last launch, with its runs."""
     found = {folder.path.name: folder for folder in folders(workdir)}
-    return [(study, _runs_at(study["runs"], found)) for study in last_launch(workdir)]
-
-
-def runs_at(workdir: Path, places: Iterable[Sequence[Any]]) -> Runs:
-    return _runs_at(places, {folder.path.name: folder for folder in folders(workdir)})
+    return [(study, _runs_at(study.runs, found)) for study in last_launch(workdir)]
 
 
 def _runs_at(places: Iterable[Sequence[Any]], found: Mapping[str, Folder]) -> Runs:
@@ -59,10 +67,16 @@ def folders(workdir: Path) -> Iterator[Folder]:
             yield folder
 
 
-def last_launch(workdir: Path) -> list[dict[str, Any]]:
-    """For each study of the last launch: its settings, and the folder and member of each run."""
-    return read_json(workdir / LAUNCH)["studies"] if (workdir / LAUNCH).exists() else []
+def last_launch(workdir: Path) -> list[Launched]:
+    path = workdir / LAUNCH
+    try:
+        return [Launched(**study) for study in read_json(path)["studies"]]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        warnings.warn(f"Ignoring the damaged {path}: {error}", stacklevel=2)
+        return []
 
 
-def record_launch(workdir: Path, studies: list[dict[str, Any]]) -> None:
-    write_json(workdir / LAUNCH, {"studies": studies})
+def record_launch(workdir: Path, studies: Sequence[Launched]) -> None:
+    write_json(workdir / LAUNCH, {"studies": [study._asdict() for study in studies]})
