@@ -1,6 +1,6 @@
 """XOR, the MLP with every step saved, and the deep linear network's drift."""
 
-import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +21,7 @@ def train_twin(
     """Trains from our initial weights and returns the last loss. Keeps every state if it saves."""
     net, criterion = bench.twin()
     optimizer = torch.optim.SGD(net.parameters(), bench.config.optimizer.learning_rate)
-    folder = Path(bench.scratch.name, "torch")
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    folder = Path(tempfile.mkdtemp(dir=bench.scratch.name))
     waiting = []
     for step in range(steps):
         batch = (x, y) if rows is None else (x[rows[step]], y[rows[step]])
@@ -59,7 +57,7 @@ def xor_one_run() -> Row:
 
 
 def xor_many_seeds(seeds: int = 256) -> Row:
-    bench = Bench(study_run("xor_depth", "paper", activation="relu", steps=50_000))
+    bench = Bench(study_run("xor_depth", "paper", activation="relu", steps=20_000))
     x, y = (part.expand(seeds, -1, -1) for part in bench.examples())
 
     def batched(steps: int = PEER_STEPS) -> float:
@@ -92,7 +90,7 @@ def xor_many_seeds(seeds: int = 256) -> Row:
     )
 
 
-def mlp_trajectory(init: str, steps: int = 2000) -> Row:
+def mlp_trajectory(init: str, steps: int = 3000) -> Row:
     bench = Bench(study_run("zero_init", "quick", init=init, steps=steps, eval_every=0))
     data = *bench.examples(), peer.tensor(bench.rows(steps)).long()
     rivals = {
@@ -101,7 +99,7 @@ def mlp_trajectory(init: str, steps: int = 2000) -> Row:
         "PyTorch, chunked writes": lambda: train_twin(bench, *data, steps, save_every=100),
     }
     work = f"MLP from {init} weights, every step saved, per step"
-    row = race(work, rivals, dict.fromkeys(rivals, steps), repeats=3)
+    row = race(work, rivals, dict.fromkeys(rivals, steps), repeats=3, tidy=bench.tidy)
     check_same_loss(bench.launch(), 100, train_twin(bench, *data, 101))
     return row
 

@@ -42,8 +42,6 @@ class Bench:
 
     def launch(self, seeds: int = 1) -> Path:
         """Initializes, trains and stores new runs, and gives the first one's folder."""
-        for job in self._sweep.jobs:
-            shutil.rmtree(job.path)
         self._sweep.jobs.clear()
         config = self.config.set(tag=next(self._tags))
         self._sweep.add(self._planner.plan([config.set(seed=seed) for seed in range(seeds)]))
@@ -52,6 +50,11 @@ class Bench:
             if job.error:
                 raise job.error
         return self._sweep.jobs[0].path
+
+    def tidy(self) -> None:
+        """Deletes what has been stored, so that nobody waits for another's writes."""
+        for folder in Path(self.scratch.name).iterdir():
+            shutil.rmtree(folder)
 
     def probe(self, name: str) -> dict[str, np.ndarray]:
         self.trainer.probe(name)

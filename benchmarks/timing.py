@@ -25,17 +25,22 @@ def race(
     rivals: Mapping[str, Callable[[], object]],
     units: Mapping[str, int] | None = None,
     repeats: int = 5,
+    tidy: Callable[[], object] = lambda: None,
 ) -> Row:
-    """Each rival must wait for its own result. `units` counts the work in one call of each."""
-    warm_up = {name: _timed(rival) for name, rival in rivals.items()}
+    """Each rival must wait for its own result. `units` counts the work in one call of each.
+
+    `tidy` runs before every call, and is not timed.
+    """
+
+    def timed(rival: Callable[[], object]) -> float:
+        tidy()
+        start = time.perf_counter()
+        rival()
+        return time.perf_counter() - start
+
+    warm_up = {name: timed(rival) for name, rival in rivals.items()}
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(repeats):
         for name, rival in rivals.items():
-            seconds[name].append(_timed(rival) / (units or {}).get(name, 1))
+            seconds[name].append(timed(rival) / (units or {}).get(name, 1))
     return Row(work, seconds, warm_up)
-
-
-def _timed(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start

@@ -26,7 +26,7 @@ def problem(bench: Bench, layout: torch.memory_format) -> tuple[Any, ...]:
     return net.to(memory_format=layout), criterion, x.contiguous(memory_format=layout), y
 
 
-def step(width: float, norm: str, steps: int) -> Row:
+def step(width: float, norm: str, steps: int, repeats: int) -> Row:
     # Long enough never to end; evaluation and saving are left out on both sides.
     bench = vgg11(width=width, norm=norm, steps=10**6, checkpoint_every=steps)
     chunks = bench.trainer.chunks()
@@ -51,7 +51,7 @@ def step(width: float, norm: str, steps: int) -> Row:
 
     rivals = {OURS: ours, **{name: theirs(layout) for name, layout in FORMATS.items()}}
     work = f"VGG-11 at width {width:g} with {norm}, one step"
-    return race(work, rivals, dict.fromkeys(rivals, steps))
+    return race(work, rivals, dict.fromkeys(rivals, steps), repeats)
 
 
 def drift() -> Row:
@@ -112,9 +112,9 @@ def agreement() -> None:
 
 ROWS: dict[str, Callable[[], Row | None]] = {
     "vgg_agreement": agreement,
-    "vgg_step": lambda: step(1, "batch", steps=4),
-    "vgg_quarter_step": lambda: step(0.25, "batch", steps=20),
-    "vgg_noisy_step": lambda: step(0.25, "noisy_batch", steps=20),
+    "vgg_step": lambda: step(1, "batch", steps=5, repeats=5),
+    "vgg_quarter_step": lambda: step(0.25, "batch", steps=25, repeats=11),
+    "vgg_noisy_step": lambda: step(0.25, "noisy_batch", steps=25, repeats=3),
     "vgg_drift": drift,
     "vgg_step_sweep": step_sweep,
 }

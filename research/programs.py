@@ -18,6 +18,7 @@ from research.measurements import PROBES
 from research.step import AUGMENTATION, Batch, Member, Number, State, Step, Task
 
 BLOCK = 500  # The most steps in one call.
+TRACED_STEPS = 24  # The same, where the call keeps every state.
 EVALUATION_BATCH = 250
 NARROW = 16  # Units in a dense layer.
 
@@ -45,24 +46,37 @@ def batch_source(task: Task, feed: Feed, data: Split, start: Number) -> Callable
 class Programs:
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.advance = self._compile(self._advance, own=2)
+        self.advance = self._compile(functools.partial(self._advance, 0), own=2)
+        self.advance_traced = self._compile(functools.partial(self._advance, TRACED_STEPS), own=2)
         self.evaluate = self._compile(self._evaluate, own=1)
         self.probes = {
             name: self._compile(functools.partial(self._probe, name), own=3) for name in PROBES
         }
 
     def _advance(
-        self, state: State, feed: Feed, data: Split, start: Array, stop: Array
-    ) -> tuple[State, dict[str, Array]]:
-        """Takes steps `start` to `stop`, within one block, and gives metrics from `start` on."""
+        self, traced: int, state: State, feed: Feed, data: Split, start: Array, stop: Array
+    ) -> tuple[State, dict[str, Array], State | None]:
+        """Takes steps `start` to `stop`, within one block, and gives metrics from `start` on.
+
+        If `traced` is not 0, it takes at most so many, and also gives the state before each.
+        """
         batch_at = batch_source(self.task, feed, data, start)
 
-        def take(number: Array, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
-            state, metrics = Step(self.task, feed.member, carry[0], number, batch_at).take()
-            return state, {key: carry[1][key].at[number - start].set(metrics[key]) for key in names}
+        def take(number: Array, carry: PyTree) -> PyTree:
+            before, *logs = carry
+            after, metrics = Step(self.task, feed.member, before, number, batch_at).take()
+            entries = [metrics, before if traced else None]
+            return [
+                after,
+                *jax.tree.map(lambda log, x: log.at[number - start].set(x), logs, entries),
+            ]
 
         names = ["train/loss"] + ["train/accuracy"] * (self.task.classes is not None)
-        return jax.lax.fori_loop(start, stop, take, (state, dict.fromkeys(names, jnp.zeros(BLOCK))))
+        metrics = dict.fromkeys(names, jnp.zeros(BLOCK))
+        states = jax.tree.map(lambda x: jnp.zeros((traced, *x.shape), x.dtype), state)
+        return tuple(
+            jax.lax.fori_loop(start, stop, take, [state, metrics, states if traced else None])
+        )
 
     def _probe(
         self, name: str, state: State, feed: Feed, memory: PyTree, data: Split, number: Array

@@ -22,22 +22,18 @@ class Records:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self._blocks: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
-        self._points: dict[str, list[tuple[int, Any]]] = {}
+        self._entries: dict[str, list[tuple[Any, Any]]] = {}
         self._dims: dict[str, tuple[str, ...]] = {}
 
-    def add(self, name: str, step: int, value: Any, dims: tuple[str, ...] | None = None) -> None:
-        """Takes a (member, *dims) array that was measured at one step."""
-        self._points.setdefault(name, []).append((step, value))
-        self.nbytes += value.nbytes
+    def add(
+        self, name: str, steps: int | np.ndarray, values: Any, dims: tuple[str, ...] | None = None
+    ) -> None:
+        """Takes (member, *dims) values at one step, or (step, member, *dims) values at several."""
+        if values.size:
+            self._entries.setdefault(name, []).append((steps, values))
+            self.nbytes += values.nbytes
         if dims:
             self._dims[name] = dims
-
-    def extend(self, name: str, steps: np.ndarray, values: np.ndarray) -> None:
-        """Takes a (step, member) array."""
-        if len(steps):
-            self._blocks.setdefault(name, []).append((steps, values))
-            self.nbytes += steps.nbytes + values.nbytes
 
     def tracks(self, buffers: dict[str, np.ndarray] | None = None) -> dict[str, Track]:
         """Empties the records into tracks, whose values last until `buffers` is passed again.
@@ -45,14 +41,14 @@ class Records:
         Reusing the buffers saves the page faults of fresh memory, which cost more than the copy.
         """
         tracks, buffers = {}, {} if buffers is None else buffers
-        for name, blocks in self._blocks.items():
-            steps, values = map(np.concatenate, zip(*blocks, strict=True))
-            tracks[name] = Track(steps, values, ())
-        for name in list(self._points):
-            at, arrays = zip(*self._points.pop(name), strict=True)
-            if len(buffers.get(name, ())) < len(at):
-                buffers[name] = np.empty((len(at), *arrays[0].shape), arrays[0].dtype)
-            values = np.stack([np.asarray(a) for a in arrays], out=buffers[name][: len(at)])
-            unnamed = tuple(f"axis_{i}" for i in range(values.ndim - 2))
-            tracks[name] = Track(np.array(at), values, self._dims.get(name, unnamed))
+        for name in list(self._entries):
+            entries = self._entries.pop(name)
+            steps = np.concatenate([np.atleast_1d(at) for at, _ in entries])
+            blocks = [values if np.ndim(at) else np.asarray(values)[None] for at, values in entries]
+            if len(buffers.get(name, ())) < len(steps):
+                room = 2 * len(steps)  # Untouched, it costs nothing, and later saves vary in size.
+                buffers[name] = np.empty((room, *blocks[0].shape[1:]), blocks[0].dtype)
+            joined = np.concatenate(blocks, out=buffers[name][: len(steps)])
+            unnamed = tuple(f"axis_{i}" for i in range(joined.ndim - 2))
+            tracks[name] = Track(steps, joined, self._dims.get(name, unnamed))
         return tracks

@@ -14,11 +14,12 @@ from research.config import RunConfig
 from research.data.batches import Split, batch_indices
 from research.measurements import PROBES
 from research.probes.layers import leaf_paths
-from research.programs import BLOCK, Feed, Programs
+from research.programs import BLOCK, TRACED_STEPS, Feed, Programs
 from research.records import OPTIMIZER, WEIGHTS, Records
 from research.step import Member, State, Task
 
 CHUNK_SECONDS = 4.0  # Long enough to hide the cost of a call, short enough to answer Ctrl-C.
+MOST_TRACED_BYTES = 2**22
 INIT_EXAMPLES = 256  # For initializers that are fitted to data.
 
 
@@ -34,25 +35,29 @@ class Trainer:
         self.done = False
         self.diverged_at: list[int | None] = [None] * len(configs)
         self._records = Records()
-        self._unread: collections.deque[tuple[int, int, PyTree]] = collections.deque()
+        self._unread: collections.deque[tuple[int, int, PyTree, State | None]] = collections.deque()
         self._feed: tuple[int, Feed] | None = None
         self._seeds = [config.seed for config in configs]
         rates = [config.optimizer.learning_rate for config in configs]
         self._members = Member(*jax.device_put((np.array(self._seeds, np.uint32), np.array(rates))))
         self.state = self._initial_state()
         self._names = _state_names(self.state)
+        # A small state is kept inside the loop, where a call a step would cost more than the step.
+        is_small = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state)) <= MOST_TRACED_BYTES
+        self._traces = is_small and self.config.train.weights_every == 1
         self.memory = {name: self._blank() for name in self.config.probes if PROBES[name].remembers}
 
     def chunks(self) -> Iterator[None]:
         """Yields after each chunk, when `collect` and `checkpoint` describe the same step."""
         steps, length = self.config.train.steps, 1
+        advance = self.programs.advance_traced if self._traces else self.programs.advance
         while not self.done:
             began, start = time.perf_counter(), self.step
             self._measure()
             stop = min(start + length, self._next_stop())
             # The last step's metrics are wanted, and its update is not.
-            state, metrics = self.programs.advance(self.state, self.feed(), self.train, start, stop)
-            self._unread.append((start, stop, metrics))
+            state, *logs = advance(self.state, self.feed(), self.train, start, stop)
+            self._unread.append((start, stop, *logs))
             if start < steps:
                 self.state, self.step = state, stop
             # One chunk stays in flight, so that the device never waits for Python.
@@ -135,7 +140,7 @@ class Trainer:
         found: dict[str, Any] = {}
         if self.test is not None and self._due(train.cadence(train.eval_every)):
             found |= self.programs.evaluate(self.state, self.test)
-        if self._due(train.cadence(train.weights_every)):
+        if self._due(train.cadence(train.weights_every)) and not self._traces:
             found |= zip(self._names, jax.tree.leaves(self.state), strict=True)
         for name, value in found.items():
             self._records.add(name, self.step, value)
@@ -145,7 +150,8 @@ class Trainer:
 
     def _next_stop(self) -> int:
         train = self.config.train
-        own = map(train.cadence, (train.eval_every, train.weights_every, train.checkpoint_every))
+        weights_every = TRACED_STEPS if self._traces else train.weights_every
+        own = map(train.cadence, (train.eval_every, weights_every, train.checkpoint_every))
         cadences = (BLOCK, *own, *self.config.probes.values())
         stops = [self.step + every - self.step % every for every in cadences if every]
         return min(*stops, max(train.steps, self.step + 1))
@@ -153,12 +159,14 @@ class Trainer:
     def _read_metrics(self, leave: int) -> None:
         train = self.config.train
         while len(self._unread) > leave:
-            start, stop, metrics = self._unread.popleft()
+            start, stop, metrics, states = self._unread.popleft()
             steps = np.arange(start, stop)
             values = {name: np.asarray(block)[:, : len(steps)].T for name, block in metrics.items()}
             logged = (steps % train.log_every == 0) | (steps == train.steps)
             for name, block in values.items():
-                self._records.extend(name, steps[logged], block[logged])
+                self._records.add(name, steps[logged], block[logged])
+            for name, block in zip(self._names, jax.tree.leaves(states), strict=False):
+                self._records.add(name, steps, np.asarray(block)[:, : len(steps)].swapaxes(0, 1))
             broken = ~np.isfinite(values["train/loss"])
             for member in np.flatnonzero(broken.any(0)):
                 if self.diverged_at[member] is None:
