@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -104,3 +105,14 @@ def test_a_second_writer_is_turned_away(tmp_path):
         exclusive(tmp_path),
     ):
         pass
+
+
+def test_format_1_opens_and_replays():
+    run = research.load(Path(__file__).parent / "stored" / "format_1")[1]
+    assert (run.status, run.config.seed, run.config.optimizer.name) == ("finished", 1, "momentum")
+    np.testing.assert_allclose(run.series("train/loss")[[0, 4]], [0.6320588, 0.5171332], rtol=1e-6)
+    history = run.weights("layer_1/kernel")[::2, 1, 2]
+    np.testing.assert_allclose(history, [0.8051226, 0.7993042, 0.7825983], rtol=1e-6)
+    assert run.series("drift/l2").shape == (3, 2) and run.series("step_sweep/beta").shape == (5,)
+    after = research.replay(run)[2].new_params()["layer_1"]["kernel"]
+    np.testing.assert_allclose(after, run.weights("layer_1/kernel")[3], rtol=1e-5)
