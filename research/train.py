@@ -56,8 +56,8 @@ class Trainer:
             self._measure()
             stop = min(start + length, self._next_stop())
             # The last step's metrics are wanted, and its update is not.
-            state, *logs = advance(self.state, self.feed(), self.train, start, stop)
-            self._unread.append((start, stop, *logs))
+            state, metrics, states = advance(self.state, self.feed(), self.train, start, stop)
+            self._unread.append((start, stop, metrics, states))
             if start < steps:
                 self.state, self.step = state, stop
             # One chunk stays in flight, so that the device never waits for Python.
