@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from research.config import ModelConfig
 from research.models.activations import ACTIVATIONS
@@ -97,12 +98,11 @@ def test_an_mlp_matches_numpy():
     ids=lambda fields: "-".join(*fields.items()),
 )
 def test_every_part_works_in_convolutions_and_dense_layers(fields):
-    @jax.jit
-    def both_modes():
-        network = build(conv=(4,), **fields)
+    @nnx.jit
+    def both_modes(network):
         return network(IMAGES, jax.random.key(2)), network(IMAGES), network(IMAGES[:1])
 
-    training, evaluation, alone = both_modes()
+    training, evaluation, alone = both_modes(build(conv=(4,), **fields))
     assert training.shape == (6, 3) and np.isfinite(training).all()
     np.testing.assert_allclose(alone, evaluation[:1], atol=1e-5)
 
