@@ -81,7 +81,7 @@ class Task:
     @functools.cached_property
     def graph(self) -> nnx.GraphDef:
         kernels = {
-            name: jax.ShapeDtypeStruct((*spec.kernel_shape[:-1], spec.width), float)
+            name: jax.ShapeDtypeStruct((*spec.kernel_shape[:-1], spec.width), np.float32)
             for name, spec in self.specs.items()
         }
         abstract = nnx.eval_shape(lambda kernels: Network(self.specs, kernels), kernels)
