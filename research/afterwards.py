@@ -3,7 +3,6 @@
 import os
 from collections import ChainMap
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, overload
 
 import jax
@@ -114,7 +113,7 @@ class Replay(Sequence[Step]):
 
 
 def replay(run: Run, data_dir: str | os.PathLike[str] | None = None) -> Replay:
-    return Replay(run, Planner(Path(data_dir) if data_dir else None))
+    return Replay(run, Planner(data_dir))
 
 
 def surface(replay: Replay, options: ProbeOptions) -> Results:

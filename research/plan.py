@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
+import os
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -115,7 +115,7 @@ class PlannedRun:
 class Planner:
     """Loads each data set once, however many runs use it."""
 
-    def __init__(self, data_dir: Path | None = None) -> None:
+    def __init__(self, data_dir: str | os.PathLike[str] | None = None) -> None:
         self._load = functools.cache(functools.partial(data.load, data_dir=data_dir))
         self._source = functools.cache(Source)
 

@@ -170,7 +170,7 @@ def run_sweep(
     data_dir: str | os.PathLike[str] | None = None,
 ) -> Runs:
     """Trains whichever of `configs` the work directory lacks, and returns all their runs."""
-    planned = Planner(Path(data_dir) if data_dir else None).plan(configs)
+    planned = Planner(data_dir).plan(configs)
     path = Path(workdir).expanduser()
     with exclusive(path):
         sweep = Sweep(path)

@@ -20,7 +20,9 @@ DATASETS: dict[str, Callable[[Path], Dataset]] = {
 }
 
 
-def load(name: str, data_dir: Path | None = None, *, regression: bool = False) -> Dataset:
+def load(
+    name: str, data_dir: str | os.PathLike[str] | None = None, *, regression: bool = False
+) -> Dataset:
     """The data set in `DATASETS` called `name`, or the .npz file at that path.
 
     `regression` says how to read a file's targets; a named set knows what its own are.

@@ -12,7 +12,6 @@ from research.report.evidence import (
     exactly,
     fact,
     inconclusive,
-    one_arm,
     per_seed,
 )
 from research.report.grouping import NOT_CONVERGED, arms, summary_table, with_outcome
@@ -31,7 +30,7 @@ from research.report.points import record
 from research.report.study import Study
 from research.report.style import colours, legend, log_scale, note, panels, paper_style, shades
 from research.report.write import Report, Section, write_report
-from research.store.runs import Run, Runs
+from research.store.runs import Run, Runs, one_arm
 
 __all__ = [
     "NOT_CONVERGED",

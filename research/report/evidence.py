@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from scipy.special import bdtr
 
 from research.errors import MissingRuns
-from research.store.runs import Runs
+from research.store.runs import Runs, one_arm
 
 Verdict = Literal["holds", "fails", "inconclusive"]
 SIGNIFICANCE = 0.05
@@ -23,13 +23,6 @@ class Evidence(NamedTuple):
     verdict: Verdict
     details: tuple[str, ...]  # What was measured, one line for each check.
     seeds: int | None = None  # The fewest behind any check; None if none is taken over seeds.
-
-
-def one_arm(runs: Runs) -> Runs:
-    """The runs, if they differ only in their seed. Anything else must not be pooled."""
-    if len(runs.by("seed")) < len(runs) or set(runs.varying()) - {"seed"}:
-        raise MissingRuns(f"Expected seeds of one arm, but got {runs!r}.")
-    return runs
 
 
 def per_seed(statistic: Callable[..., Any], *arms: Runs) -> np.ndarray:

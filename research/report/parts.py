@@ -12,11 +12,10 @@ from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
-from research.report.evidence import one_arm
 from research.report.grouping import NOT_CONVERGED, text, with_outcome
 from research.report.points import record, thin
 from research.report.style import PALETTE, colours, note, shades
-from research.store.runs import Run, Runs
+from research.store.runs import Run, Runs, one_arm
 
 Measure = str | Callable[[Run], xr.DataArray]  # A series' name, or a run's curve over one axis.
 

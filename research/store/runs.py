@@ -163,8 +163,13 @@ class Runs(Sequence[Run]):
 
     def series(self, name: str) -> xr.DataArray:
         """One arm's series over (seed, step, ...), with NaN after a run has diverged."""
-        seeds = [run.config.seed for run in self]
-        if not seeds or len(set(seeds)) < len(seeds) or set(self.varying()) - {"seed"}:
-            raise MissingRuns(f"Expected seeds of one arm, but got {self!r}.")
+        seeds = [run.config.seed for run in one_arm(self)]
         stacked = xr.concat([run.series(name) for run in self], "seed", join="outer")
         return stacked.assign_coords(seed=seeds)
+
+
+def one_arm(runs: Runs) -> Runs:
+    """The runs, if they differ only in their seed. Anything else must not be pooled."""
+    if not runs or len(runs.by("seed")) < len(runs) or set(runs.varying()) - {"seed"}:
+        raise MissingRuns(f"Expected seeds of one arm, but got {runs!r}.")
+    return runs
