@@ -2,8 +2,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
+from research.convolutions import fast_convolutions
 from research.models import convolution
 from research.models.convolution import convolve, max_pool
 
@@ -44,11 +49,12 @@ def assert_close(actual, expected, tolerance=1e-12):
 
 
 EDGE_SHAPES = [(1, 1, 1, 8, 1), (1, 1, 2, 1, 3), (2, 2, 3, 9, 4), (1, 6, 2, 8, 3), (5, 2, 2, 8, 3)]
+LONG_SHAPES = [(50, 3, 2, 8, 3)]
 MNIST_SHAPES = [(28, 28, 2, 1, 4), (28, 28, 1, 8, 2), (7, 7, 3, 12, 5)]
 RANDOM_SHAPES = np.random.default_rng(0).integers(1, [14, 14, 5, 20, 9], (7, 5)).tolist()
 
 
-@pytest.mark.parametrize("shape", EDGE_SHAPES + MNIST_SHAPES + RANDOM_SHAPES, ids=str)
+@pytest.mark.parametrize("shape", EDGE_SHAPES + LONG_SHAPES + MNIST_SHAPES + RANDOM_SHAPES, ids=str)
 def test_values_and_gradients_match_lax_conv(shape):
     arrays = draw(*shape)
     assert_close(value_and_gradients(convolve, *arrays), value_and_gradients(reference, *arrays))
@@ -126,3 +132,159 @@ def test_pooling_sends_the_gradient_to_the_first_maximum():
 def test_pooling_does_not_hide_divergence():
     x = np.where(np.eye(4), np.nan, 1).reshape(2, 2, 4, 1)
     assert np.isnan(max_pool(jnp.asarray(x))).all()
+
+
+def derivatives(function, x, kernel):
+    """The output, and the gradient and a Hessian product of a loss on it."""
+    gradient = jax.grad(lambda *arrays: jnp.sin(function(*arrays) / 4).sum(), (0, 1))
+    return function(x, kernel), jax.jvp(gradient, (x, kernel), (jnp.cos(x), jnp.cos(kernel)))
+
+
+def assert_same_when_rewritten(function, x, kernel):
+    def both(*arrays):
+        return derivatives(fast_convolutions(function), *arrays), derivatives(function, *arrays)
+
+    # Unoptimized code compiles several times sooner, and these arrays are tiny.
+    run = jax.jit(both, compiler_options={"xla_backend_optimization_level": 0})
+    assert_close(*run(x, kernel), 1e-10)
+
+
+@st.composite
+def convolutions(choose):
+    def integers(low, high, count):
+        return [choose(st.integers(low, high)) for _ in range(count)]
+
+    rank, groups = choose(st.integers(1, 3)), choose(st.integers(1, 3))
+    by_batch, inputs = choose(st.booleans()), choose(st.sampled_from([1, 2, 8]))
+    taps, strides = integers(1, 3, rank), integers(1, 3, rank)
+    dilations = integers(1, 2, rank), integers(1, 2, rank)
+    padding = list(zip(integers(-1, 2, rank), integers(0, 2, rank), strict=True))
+    sides = integers(6, [40, 14, 8][rank - 1], rank)
+    batch_groups, feature_groups = (groups, 1) if by_batch else (1, groups)
+    shapes = (2 * batch_groups, inputs * feature_groups, *sides), (2 * groups, inputs, *taps)
+    axes = [tuple(choose(st.permutations(range(rank + 2)))) for _ in range(3)]
+    rng = np.random.default_rng(0)
+    arrays = [
+        rng.normal(size=s).transpose(np.argsort(a)) for s, a in zip(shapes, axes[:2], strict=True)
+    ]
+    options = *dilations, lax.ConvDimensionNumbers(*axes), feature_groups, batch_groups
+    return lambda x, k: lax.conv_general_dilated(x, k, strides, padding, *options), *arrays
+
+
+@given(convolutions())
+@settings(max_examples=12)
+def test_any_rewritten_convolution_matches_lax_conv(case):
+    assert_same_when_rewritten(*case)
+
+
+def same(x, kernel, strides=(1, 1), padding="SAME", **options):
+    axes = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=axes, **options)
+
+
+def normal(*shapes):
+    return [np.random.default_rng(len(shape)).normal(size=shape) for shape in shapes]
+
+
+UNEVEN = {"strides": (2, 1), "padding": [(2, 0), (-1, 3)], "lhs_dilation": (1, 2)}
+WAYS = {
+    "winograd": (same, (2, 5, 6, 8), (3, 3, 8, 9)),
+    "canonical": (
+        lambda x, k: same(x, k, rhs_dilation=(2, 3), **UNEVEN),
+        (2, 14, 9, 8),
+        (3, 2, 8, 3),
+    ),
+    "depthwise": (
+        lambda x, k: same(x, k, feature_group_count=3, **UNEVEN),
+        (2, 5, 4, 3),
+        (2, 2, 1, 6),
+    ),
+    "transposed": (lambda x, k: lax.conv_transpose(x, k, (2,), "SAME"), (2, 20, 8), (4, 8, 3)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_to_convolve_matches_lax_conv(way):
+    function, *shapes = WAYS[way]
+    assert_same_when_rewritten(function, *normal(*shapes))
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)], ids=str)
+def test_a_rewritten_convolution_is_vectorized(axes):
+    shapes = [(2, 6, 7, 8), (2, 2, 8, 3)]
+    arrays = normal(*(s if axis is None else (3, *s) for s, axis in zip(shapes, axes, strict=True)))
+    assert_close(jax.vmap(fast_convolutions(same), axes)(*arrays), jax.vmap(same, axes)(*arrays))
+
+
+@jax.custom_jvp
+def doubled_tangent(x, kernel):
+    return same(x, kernel)
+
+
+doubled_tangent.defjvp(lambda xs, ts: (same(*xs), 2 * jax.jvp(same, xs, ts)[1]))
+
+
+@jax.custom_vjp
+def doubled_cotangent(x, kernel):
+    return same(x, kernel)
+
+
+doubled_cotangent.defvjp(lambda *xs: (same(*xs), xs), lambda xs, g: jax.vjp(same, *xs)[1](2 * g))
+
+NESTINGS = {
+    "jit": jax.jit(same),
+    "remat": jax.checkpoint(same),
+    "scan": lambda x, k: lax.scan(lambda x, _: (same(x, k), None), x, length=2)[0],
+    "cond": lambda x, k: lax.cond(x.sum() > 0, same, lambda x, k: -same(x, k), x, k),
+    "grad": jax.grad(lambda x, k: jnp.sin(same(x, k)).sum()),
+    "custom_jvp": doubled_tangent,
+    "custom_vjp": doubled_cotangent,
+}
+
+
+def primitives_in(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation.primitive
+        for inner in jaxprs_in_params(equation.params):
+            yield from primitives_in(inner)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only the CPU's are rewritten.")
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_nested_convolutions_are_rewritten_with_their_own_derivatives(nesting):
+    arrays, function = normal((2, 3, 3, 2), (2, 2, 2, 2)), NESTINGS[nesting]
+
+    def gradient(function):
+        return jax.jit(jax.value_and_grad(lambda *a: jnp.sin(function(*a)).sum(), (0, 1)))
+
+    fast = gradient(fast_convolutions(function))
+    assert lax.conv_general_dilated_p not in primitives_in(fast.trace(*arrays).jaxpr)
+    assert_close(fast(*arrays), gradient(function)(*arrays))
+
+
+def test_low_precision_and_integers_keep_their_types():
+    x, kernel = (np.round(a) for a in normal((1, 4, 4, 8), (3, 3, 8, 8)))
+    for dtype in (jnp.bfloat16, jnp.int32):
+        found = jax.jit(fast_convolutions(same))(x.astype(dtype), kernel.astype(dtype))
+        assert found.dtype == dtype
+        np.testing.assert_allclose(found.astype(float), same(x, kernel), atol=1e-3)
+
+
+def test_a_rewritten_nnx_model_updates_its_state_as_usual():
+    rngs, (x,) = nnx.Rngs(0), normal((4, 5, 2))
+    layers = nnx.Conv(2, 3, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    plain, x = nnx.Sequential(*layers), x.astype(np.float32)
+    models = [nnx.clone(plain) for _ in range(2)]
+
+    def run(call, model):
+        value, gradient = nnx.jit(nnx.value_and_grad(lambda m: (call(m) ** 2).mean()))(model)
+        return value, gradient.layers[0].kernel, nnx.state(model, (nnx.BatchStat, nnx.RngCount))
+
+    expected = run(lambda m: m(x), plain)
+    assert_close(run(lambda m: fast_convolutions(m)(x), models[0]), expected, 1e-5)
+    assert_close(run(fast_convolutions(lambda m: m(x)), models[1]), expected, 1e-5)
+
+
+def test_accelerators_keep_the_function_as_it_is(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert fast_convolutions(same) is same

@@ -1,0 +1,242 @@
+"""Ways to convolve that stay fast on CPU: in loops, on small maps and under differentiation.
+
+Unless a function says otherwise, maps are (example, *position, channel), and kernels are
+(*tap, in, out).
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Matrix = list[list[float]]
+
+# With fewer input channels, one product over patches beats every other way.
+FEW_CHANNELS = 8
+
+
+class Side(NamedTuple):
+    """How a kernel moves along one axis of a map."""
+
+    stride: int = 1
+    before: int = 0  # Padding, which crops if it is negative.
+    after: int = 0
+    input_dilation: int = 1
+    kernel_dilation: int = 1
+
+
+Sides = tuple[Side, ...]
+SAME_3X3 = (Side(before=1, after=1),) * 2
+
+
+def patches(x: Array, kernel: Array, sides: Sides, first_axis: int = 1) -> Array:
+    """One matrix product over each position's neighbours. Positions start at `first_axis`."""
+    x = _pad(x, sides, first_axis)
+    # One axis at a time, so that most of the copying moves longer runs of memory.
+    for i in reversed(range(len(sides))):
+        x = jnp.concatenate(_taps(x, first_axis + i, kernel.shape[i], sides[i]), axis=-1)
+    # Unless this is a product of plain matrices, XLA transposes the gradient of the output.
+    y = x.reshape(-1, x.shape[-1]) @ kernel.reshape(x.shape[-1], -1)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def depthwise(x: Array, kernel: Array, sides: Sides) -> Array:
+    """Each output reads one input channel, so this is a sum of shifted and scaled maps."""
+    shifted = [_pad(jnp.repeat(x, kernel.shape[-1] // x.shape[-1], axis=-1), sides, 1)]
+    for i, side in enumerate(sides):
+        shifted = [tap for x in shifted for tap in _taps(x, 1 + i, kernel.shape[i], side)]
+    weights = kernel.reshape(len(shifted), *[1] * (x.ndim - 1), -1)
+    return functools.reduce(
+        jnp.add, itertools.starmap(jnp.multiply, zip(shifted, weights, strict=True))
+    )
+
+
+def _pad(x: Array, sides: Sides, first_axis: int) -> Array:
+    widths = [(0, 0, 0)] * x.ndim
+    for axis, side in enumerate(sides, first_axis):
+        widths[axis] = side.before, side.after, side.input_dilation - 1
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
+def _taps(x: Array, axis: int, count: int, side: Side) -> list[Array]:
+    """What each of a kernel's `count` taps reads along one axis of a padded map."""
+    starts = range(0, count * side.kernel_dilation, side.kernel_dilation)
+    length = x.shape[axis] - starts[-1]
+    return [lax.slice_in_dim(x, start, start + length, side.stride, axis) for start in starts]
+
+
+def canonical(x: Array, kernel: Array, sides: Sides) -> Array:
+    """XLA's own convolution, with every derivative in the one layout that has a fast kernel.
+
+    JAX differentiates a convolution by relabelling its axes. XLA moves them back into place
+    outside loops only, and falls back on scalar code inside.
+    """
+    return _canonical.bind(x, kernel, sides=sides)
+
+
+@functools.partial(jax.jit, static_argnames="sides")
+def _native(x: Array, kernel: Array, *, sides: Sides) -> Array:
+    if any(s.input_dilation > 1 and kernel.shape[i] > x.shape[1 + i] for i, s in enumerate(sides)):
+        # Given a window larger than the undilated map, XLA swaps the two and loses its fast kernel.
+        x = lax.optimization_barrier(_pad(x, sides, 1))
+        sides = tuple(Side(side.stride, kernel_dilation=side.kernel_dilation) for side in sides)
+    strides, before, after, *dilations = zip(*sides, strict=True)
+    maps = (0, x.ndim - 1, *range(1, x.ndim - 1))
+    axes = lax.ConvDimensionNumbers(maps, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), maps)
+    padding = list(zip(before, after, strict=True))
+    return lax.conv_general_dilated(x, kernel, strides, padding, dilations[0], dilations[1], axes)
+
+
+def _result_type(x: Any, kernel: Any, *, sides: Sides) -> Any:
+    return x.update(shape=jax.eval_shape(functools.partial(_native, sides=sides), x, kernel).shape)
+
+
+def _transpose(cotangent: Any, x: Any, kernel: Any, *, sides: Sides) -> list[Array | None]:
+    """The gradient of whichever operand is unknown, as another canonical convolution."""
+    cotangent = ad.instantiate_zeros(cotangent)
+    x_shape, taps = ((a.aval if ad.is_undefined_primal(a) else a).shape for a in (x, kernel))
+    for_x, for_kernel = [], []
+    for i, (stride, before, _, x_dilation, kernel_dilation) in enumerate(sides):
+        # The distances from the first entry to the last, once dilated.
+        x_span, kernel_span = (x_shape[1 + i] - 1) * x_dilation, (taps[i] - 1) * kernel_dilation
+        y_span = (cotangent.shape[1 + i] - 1) * stride
+        unread = x_span + before - y_span
+        for_x.append(Side(x_dilation, kernel_span - before, unread, stride, kernel_dilation))
+        for_kernel.append(Side(kernel_dilation, before, kernel_span - unread, x_dilation, stride))
+    if ad.is_undefined_primal(x):
+        flipped = jnp.flip(kernel, range(len(sides))).swapaxes(-1, -2)
+        return [canonical(cotangent, flipped, tuple(for_x)), None]
+    y = canonical(x.swapaxes(0, -1), jnp.moveaxis(cotangent, 0, -2), tuple(for_kernel))
+    return [None, jnp.moveaxis(y, 0, -2)]
+
+
+def _vectorize(
+    operands: Sequence[Array], axes: Sequence[int | None], *, sides: Sides
+) -> tuple[Array, int]:
+    x, kernel = (
+        a if i is None else jnp.moveaxis(a, i, 0) for a, i in zip(operands, axes, strict=True)
+    )
+    if axes[1] is None:
+        y = canonical(x.reshape(-1, *x.shape[2:]), kernel, sides)
+        return y.reshape(*x.shape[:2], *y.shape[1:]), 0
+    if axes[0] is None:
+        return lax.map(lambda kernel: canonical(x, kernel, sides), kernel), 0
+    return lax.map(lambda pair: canonical(pair[0], pair[1], sides), (x, kernel)), 0
+
+
+_canonical = Primitive("canonical_convolution")
+_canonical.def_impl(_native)
+_canonical.def_abstract_eval(_result_type)
+mlir.register_lowering(_canonical, mlir.lower_fun(_native, multiple_results=False))
+ad.defjvp(
+    _canonical,
+    lambda tangent, _, kernel, sides: canonical(tangent, kernel, sides),
+    lambda tangent, x, _, sides: canonical(x, tangent, sides),
+)
+ad.primitive_transposes[_canonical] = _transpose
+batching.primitive_batchers[_canonical] = _vectorize
+
+
+class Scheme(NamedTuple):
+    """A 3-tap filter g over one padded tile d, as `output @ ((kernel @ g) * (data @ d))`."""
+
+    data: Matrix
+    kernel: Matrix
+    output: Matrix
+
+
+# F(4, 3) of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks": 6 products for 12.
+TILES_OF_FOUR = Scheme(
+    data=[
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ],
+    kernel=[
+        [1 / 4, 0, 0],
+        [-1 / 6, -1 / 6, -1 / 6],
+        [-1 / 6, 1 / 6, -1 / 6],
+        [1 / 24, 1 / 12, 1 / 6],
+        [1 / 24, -1 / 12, 1 / 6],
+        [0, 0, 1],
+    ],
+    output=[[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
+)
+# A side of 1 or 2 is one tile between zeros, which takes only 1 or 3 products.
+SHORT_SIDES = {
+    1: Scheme(data=[[0, 1, 0]], kernel=[[0, 1, 0]], output=[[1]]),
+    2: Scheme(
+        data=[[0, 1, 1, 0], [0, 0, 1, 0], [0, 1, 0, 0]],
+        kernel=[[0, 1, 0], [0, -1, 1], [1, -1, 0]],
+        output=[[1, 1, 0], [1, 0, 1]],
+    ),
+}
+
+
+@jax.jit
+def winograd(x: Array, kernel: Array) -> Array:
+    """Winograd's convolution, with a quarter of the multiplications.
+
+    It is 3x3 with stride 1 and SAME padding, on maps of (height, width, example, channel).
+    Each side is padded, cut into tiles and transformed by one banded matrix. Multiplying by its
+    zeros is no slower than gathering the tiles at the sizes of CIFAR-10, and needs no scatter in
+    the backward pass.
+    """
+    height, width, batch, channels = x.shape
+    rows, columns = _along(height), _along(width, tiles_last=True)
+    spectrum = _transform(rows.data, columns.data, _materialize(x))
+    # The tiles of one row are adjacent, so they share a kernel like further examples.
+    per_point = [[r * c for r in row for c in col] for row in rows.kernel for col in columns.kernel]
+    kernels = jnp.array(per_point, kernel.dtype) @ kernel.reshape(9, -1)
+    products = spectrum.reshape(len(kernels), -1, channels) @ kernels.reshape(-1, *kernel.shape[2:])
+    y = _transform(rows.output, columns.output, products.reshape(*spectrum.shape[:2], -1))
+    return _materialize(y.reshape(height, width, batch, -1))
+
+
+def _along(side: int, tiles_last: bool = False) -> Scheme:
+    """The scheme for a whole side. With `tiles_last`, the kernel's rows are not repeated."""
+    data, kernel, output = SHORT_SIDES.get(side, TILES_OF_FOUR)
+    size = len(output)
+    order = [(tile, point) for tile in range(-(-side // size)) for point in range(len(data))]
+    if tiles_last:
+        order.sort(key=lambda pair: pair[1])
+
+    def shifted(row: list[float], start: int) -> list[float]:
+        return [row[i - start] if 0 <= i - start < len(row) else 0 for i in range(side)]
+
+    return Scheme(
+        data=[shifted(data[point], tile * size - 1) for tile, point in order],
+        kernel=kernel if tiles_last else [kernel[point] for _, point in order],
+        output=[
+            [output[i % size][point] * (tile == i // size) for tile, point in order]
+            for i in range(side)
+        ],
+    )
+
+
+def _transform(rows: Matrix, columns: Matrix, x: Array) -> Array:
+    """Multiplies the first two axes of `x` by a matrix each, and flattens the others."""
+    left, right = jnp.array(rows, x.dtype), jnp.array(columns, x.dtype)
+    x = (left @ x.reshape(len(x), -1)).reshape(len(left), x.shape[1], -1)
+    # Unless `right` has the batch axis too, XLA transposes `x` to make this one product.
+    return jnp.broadcast_to(right, (len(x), *right.shape)) @ x
+
+
+def _materialize(x: Array) -> Array:
+    """The identity, which XLA cannot fuse across, in the backward pass either.
+
+    Fused with a reshape that hides the channel axis, a neighbouring norm or pool is not vectorized
+    and takes several times as long. The CPU compiler drops `lax.optimization_barrier` before it
+    fuses, but keeps this scatter, which runs in place and writes nothing.
+    """
+    beyond = jnp.array([len(x), len(x) + 1])
+    return x.at[beyond, 0, 0, 0].set(0, mode="drop", unique_indices=True)
