@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from research.data import load, local, official, sources
+from research.data import download, load, local, official, sources
 from research.errors import InputError
 
 REAL_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -145,7 +145,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.hits, server.status, server.damage = 0, 200, bytes
-        server.handle_error = lambda *args: None  # the reachability check hangs up early
+        server.handle_error = lambda *args: None  # a client that gives up is no error
         use_stand_ins(monkeypatch, server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -245,6 +245,16 @@ def test_a_failed_download_leaves_nothing(server, tmp_path, capfd, caplog, statu
 
     server.status, server.damage = 200, bytes
     assert_loads("mnist", tmp_path)
+
+
+def test_a_stalled_transfer_times_out(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "SILENCE_SECONDS", 0.2)
+    given_up = threading.Event()
+    server.damage = lambda data: given_up.wait(10) or data
+    with pytest.raises(InputError, match="stalled"):
+        load("mnist", tmp_path)
+    given_up.set()
+    assert not files_under(tmp_path)
 
 
 def test_no_network_fails_at_once(offline, tmp_path):

@@ -1,17 +1,28 @@
-"""Fetches official files with tensorflow-datasets' download manager, and no TensorFlow.
+"""Fetches official files from the addresses that tensorflow-datasets registers.
 
-No builder is made, since it is builders that look things up in the cloud. The imports are
-local because they take seconds, and most runs download nothing.
+Its download manager is not used: that has no timeout, and no public way to be given checksums.
+The imports are local because most runs download nothing.
 """
 
-import sys
+import hashlib
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from research.data.sources import Source
+from research.data.sources import Download, Source
 from research.errors import InputError
 
-TIMEOUT_SECONDS = 5
+if TYPE_CHECKING:
+    from requests import Response
+
+CONNECT_SECONDS = 5
+SILENCE_SECONDS = 30  # between bytes, so a slow transfer may take as long as it needs
+
+
+class NetworkError(Exception):
+    """The network or the server is at fault, not the disk."""
 
 
 def download(source: Source, data_dir: Path) -> None:
@@ -20,12 +31,12 @@ def download(source: Source, data_dir: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Files move into place only when all have passed, so a failure leaves no partial copy.
-        with tempfile.TemporaryDirectory(
-            prefix=".download-", dir=folder, ignore_cleanup_errors=True
-        ) as staging:
-            for filename, path in _fetch(source, Path(staging)).items():
-                path.replace(folder / filename)
-    except _Failed as failure:
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as staging:
+            for file in source.downloads:
+                _fetch(file, Path(staging, file.filename))
+            for file in source.downloads:
+                Path(staging, file.filename).replace(folder / file.filename)
+    except NetworkError as failure:
         urls = " ".join(file.url for file in source.downloads)
         raise InputError(
             f"{source.name} is not in {data_dir}, and the download failed: {failure}. Check the "
@@ -38,46 +49,34 @@ def download(source: Source, data_dir: Path) -> None:
         ) from error
 
 
-class _Failed(Exception):
-    """The network or the server is at fault, not the disk."""
-
-
-def _fetch(source: Source, staging: Path) -> dict[str, Path]:
-    for file in source.downloads:
-        _check_reachable(file.url)
-
-    import requests
-    import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.download import checksums, download_manager
-
-    if not sys.stderr.isatty():
-        tfds.disable_progress_bar()
-    manager = tfds.download.DownloadManager(
-        download_dir=staging,
-        url_infos={
-            file.url: checksums.UrlInfo(tfds.core.utils.Size(file.size), file.sha256, file.filename)
-            for file in source.downloads
-        },
-        force_checksums_validation=True,
-    )
-    try:
-        # One at a time, so that after a failure no thread is still writing to `staging`.
-        return {file.filename: Path(manager.download(file.url)) for file in source.downloads}
-    except download_manager.NonMatchingChecksumError as error:
-        raise _Failed("a file arrived with the wrong checksum") from error
-    except (requests.RequestException, tfds.download.DownloadError) as error:
-        raise _Failed("the transfer was interrupted") from error
-
-
-def _check_reachable(url: str) -> None:
-    """Fail in seconds where the download manager would retry for minutes."""
+@contextmanager
+def connect(url: str) -> Iterator["Response"]:
+    """The server's answer, its body still unread. Failures while reading it are translated too."""
     import requests
 
+    problem = "the server cannot be reached"
     try:
-        with requests.get(url, stream=True, timeout=TIMEOUT_SECONDS) as response:
-            if not response.ok:
-                raise _Failed(f"the server answered {response.status_code} {response.reason}")
+        with requests.get(url, stream=True, timeout=(CONNECT_SECONDS, SILENCE_SECONDS)) as response:
+            problem = "the transfer stalled or was interrupted"
+            yield response
     except requests.exceptions.SSLError as error:
-        raise _Failed("no secure connection could be made (see REQUESTS_CA_BUNDLE)") from error
+        raise NetworkError("the secure connection failed (see REQUESTS_CA_BUNDLE)") from error
     except requests.RequestException as error:
-        raise _Failed("the server cannot be reached") from error
+        raise NetworkError(problem) from error
+
+
+def _fetch(file: Download, path: Path) -> None:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console, checksum = Console(stderr=True), hashlib.sha256()
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    with connect(file.url) as response, path.open("wb") as output, progress:
+        if not response.ok:
+            raise NetworkError(f"the server answered {response.status_code} {response.reason}")
+        task = progress.add_task(f"Downloading {file.filename}", total=file.size)
+        for block in response.iter_content(2**16):
+            checksum.update(block)
+            progress.advance(task, output.write(block))
+    if checksum.hexdigest() != file.sha256:
+        raise NetworkError("a file arrived with the wrong checksum")
