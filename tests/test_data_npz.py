@@ -3,7 +3,9 @@
 import zipfile
 from contextlib import suppress
 
+import ml_dtypes
 import numpy as np
+import pandas as pd
 import pytest
 
 from research.data import from_arrays, load
@@ -86,6 +88,32 @@ def test_arrays_from_python():
     assert from_arrays([1, 2, 3], labels).y_train.tolist() == [1, 0, 1]
     with pytest.raises(InputError, match="differ in shape"):
         from_arrays([[1], [2, 3]], [0, 1])
+    with pytest.raises(InputError, match="y_train has missing values"):
+        from_arrays([1, 2, 3], pd.Series(["dog", None, "cat"]))
+    with pytest.raises(InputError, match="x_train is a generator"):
+        from_arrays((image for image in GREY), LABELS)
+    with pytest.raises(InputError, match=r"6\.0 GiB, and the limit is 4 GiB"):
+        from_arrays(np.broadcast_to(np.float32(0), (24, 2**26)), LABELS)
+
+
+@pytest.mark.parametrize(
+    ("x", "clean"),
+    [
+        (pd.Series(list(GREY)), GREY),
+        (pd.DataFrame({"a": LABELS / 2, "b": LABELS > 3}), np.c_[LABELS / 2, LABELS > 3]),
+        (GREY.astype(ml_dtypes.bfloat16), GREY.astype(float)),
+    ],
+)
+def test_pandas_and_jax_forms_give_the_clean_data(x, clean):
+    assert from_arrays(x, LABELS.astype(object)).digest == from_arrays(clean, LABELS).digest
+
+
+def test_paths_as_people_write_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = tmp_path / "my data.NPZ"
+    with path.open("wb") as file:
+        np.savez(file, x_train=GREY, y_train=LABELS)
+    assert load("~/my data.NPZ").digest == load(path).digest == from_arrays(GREY, LABELS).digest
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,14 @@
 
 from research.data.arrays import from_arrays
 from research.data.dataset import Dataset
-from research.data.registry import DATASETS, check_name, default_data_dir, load
+from research.data.registry import DATASETS, check_name, default_data_dir, is_file, load
 
-__all__ = ["DATASETS", "Dataset", "check_name", "default_data_dir", "from_arrays", "load"]
+__all__ = [
+    "DATASETS",
+    "Dataset",
+    "check_name",
+    "default_data_dir",
+    "from_arrays",
+    "is_file",
+    "load",
+]

@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import ArrayLike
 
-from research.data.dataset import Dataset
+from research.data.dataset import Dataset, check_size
 from research.errors import InputError
 
 NUMBERS, STRINGS = "biuf", "SU"  # NumPy's dtype kinds
@@ -27,16 +27,24 @@ def from_arrays(
     Labels may be integers from any start, whole floats, a column, one-hot rows or strings.
     Images may be grey or colour, with the channel axis last, first or absent.
     """
-    x, y = _split("train", x_train, y_train, regression)
-    test_x = test_y = classes = None
+    given = {"x_train": x_train, "y_train": y_train}
     if x_test is not None and y_test is not None:
-        test_x, test_y = _split("test", x_test, y_test, regression)
-        _check_alike("x", x, test_x)
-        if regression:
-            _check_alike("y", y, test_y)
+        given |= {"x_test": x_test, "y_test": y_test}
     elif x_test is not None or y_test is not None:
         missing = "x_test" if x_test is None else "y_test"
         raise InputError(f"{missing} is missing. Give both x_test and y_test, or neither.")
+    arrays = {key: _array(key, values) for key, values in given.items()}
+    check_size(sum(array.nbytes for array in arrays.values()), "The arrays")
+    for key, array in arrays.items():
+        _check_finite(key, array, "NaN or infinite values")
+
+    x, y = _split("train", arrays, regression)
+    test_x = test_y = classes = None
+    if "x_test" in arrays:
+        test_x, test_y = _split("test", arrays, regression)
+        _check_alike("x", x, test_x)
+        if regression:
+            _check_alike("y", y, test_y)
 
     if not regression:
         names = np.unique(y)
@@ -49,10 +57,10 @@ def from_arrays(
 
 
 def _split(
-    split: str, x: ArrayLike, y: ArrayLike, regression: bool
+    split: str, arrays: dict[str, np.ndarray], regression: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     x_key, y_key = f"x_{split}", f"y_{split}"
-    x, y = _array(x_key, x), _array(y_key, y)
+    x, y = arrays[x_key], arrays[y_key]
     if len(x) != len(y):
         raise InputError(
             f"{x_key} has {len(x):,} examples but {y_key} has {len(y):,}. "
@@ -65,15 +73,21 @@ def _split(
 def _array(key: str, values: ArrayLike) -> np.ndarray:
     try:
         array = np.asarray(values)
+        # How pandas hands over strings, mixed columns, and a column of images.
+        if array.dtype.kind in "OT" and len({isinstance(v, str | bytes) for v in array.flat}) == 1:
+            array = np.array(array.tolist())
     except ValueError as error:
         raise InputError(f"The examples in {key} differ in shape. Pad or crop them.") from error
+    if array.dtype.kind == "O" and array.ndim == 0:
+        raise InputError(f"{key} is a {type(values).__name__}. Convert it to a dense NumPy array.")
     if array.ndim == 0 or array.size == 0:
         raise InputError(f"{key} has shape {array.shape}, so it holds no examples.")
-    if array.dtype.kind in "OT" and all(isinstance(value, str) for value in array.flat):
-        array = np.array(array.tolist())  # how pandas hands over strings
+    if array.dtype.kind == "O":
+        raise InputError(f"{key} has missing values, or values of mixed types. Replace them.")
+    if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # JAX's bfloat16
+        array = array.astype(np.float32)
     if array.dtype.kind not in NUMBERS + STRINGS:
         raise InputError(f"{key} has dtype {array.dtype}. Convert it to real numbers.")
-    _check_finite(key, array, "NaN or infinite values")
     return array
 
 

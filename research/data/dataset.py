@@ -6,6 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from research.errors import InputError
+
+MAX_BYTES = 4 * 2**30  # a data set is held whole in memory, and again on the device
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -32,3 +36,11 @@ class Dataset:
                 digest.update(f"{array.dtype}{array.shape}".encode())
                 digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
+
+
+def check_size(size: int, what: str, fix: str = "Use a subset, or store images as uint8.") -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{what} take {size / 2**30:,.1f} GiB, and the limit is {MAX_BYTES / 2**30:g} GiB. "
+            + fix
+        )

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from research.data.arrays import from_arrays
-from research.data.dataset import Dataset
+from research.data.dataset import Dataset, check_size
 from research.errors import InputError
 
-MAX_BYTES = 4 * 2**30  # a data set is held whole in memory, and again on the device
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 SAVE_HINT = "Save it with np.savez(path, x_train=..., y_train=...)."
 # What zipfile and NumPy's header parser raise, between them, on damaged bytes.
@@ -33,12 +32,7 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with ZipFile(path) as archive:
             members = _members(archive)
-            size = sum(_size(archive, member) for member in members.values())
-            if size > MAX_BYTES:
-                raise InputError(
-                    f"Its arrays take {size / 2**30:,.1f} GiB, and the limit is "
-                    f"{MAX_BYTES / 2**30:g} GiB. Use a subset, or store images as uint8."
-                )
+            check_size(sum(_size(archive, member) for member in members.values()), "Its arrays")
             return {key: _read_array(archive, member) for key, member in members.items()}
     except InputError:
         raise

@@ -1,13 +1,15 @@
 """Data sets by name."""
 
+import difflib
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
-from research.data import official, small
+from research.data import official, small, tfds_names
 from research.data.dataset import Dataset
 from research.data.npz import read_npz
-from research.errors import InputError, unknown
+from research.errors import InputError
 
 # A loader takes the data directory, which it is free to ignore.
 DATASETS: dict[str, Callable[[Path], Dataset]] = {
@@ -21,16 +23,25 @@ DATASETS: dict[str, Callable[[Path], Dataset]] = {
 
 
 def load(
-    name: str, data_dir: str | os.PathLike[str] | None = None, *, regression: bool = False
+    name: str | os.PathLike[str],
+    data_dir: str | os.PathLike[str] | None = None,
+    *,
+    regression: bool = False,
 ) -> Dataset:
-    """The data set in `DATASETS` called `name`, or the .npz file at that path.
+    """The set called `name` in `DATASETS` or in tensorflow-datasets, or the .npz file at that path.
 
     `regression` says how to read a file's targets; a named set knows what its own are.
     """
+    name = os.fspath(name)
     check_name(name)
-    if name not in DATASETS:
+    if is_file(name):
         return read_npz(Path(name).expanduser(), regression=regression)
-    dataset = DATASETS[name](Path(data_dir or default_data_dir()).expanduser())
+    data_dir = Path(data_dir or default_data_dir()).expanduser()
+    if name not in DATASETS and (parsed := tfds_names.parse(name)):
+        from research.data.tfds_sets import read_tfds  # other names need not wait for TFDS
+
+        return read_tfds(name, parsed, data_dir)
+    dataset = DATASETS[name](data_dir)
     if not isinstance(dataset, Dataset):
         raise InputError(
             f"The loader of {name!r} returned a {type(dataset).__name__}, not a Dataset. "
@@ -39,11 +50,27 @@ def load(
     return dataset
 
 
+def is_file(name: str) -> bool:
+    return name not in DATASETS and name.lower().endswith(".npz")
+
+
 def check_name(name: str) -> None:
-    """Refuse a name that `load` would not know. Opens no file, so that a stored run's config
+    """Refuse a name that `load` would not know. Looks at no data, so that a stored run's config
     stays valid after its data has moved."""
-    if name not in DATASETS and not name.lower().endswith(".npz"):
-        raise InputError(f"{unknown('data set', name, DATASETS)} Or give an .npz file's path.")
+    if name in DATASETS or is_file(name):
+        return
+    parsed = tfds_names.parse(name)
+    # A version marks a set that the user may have built, which only the data directory knows.
+    if parsed and (parsed.version or parsed.set in tfds_names.catalogue()):
+        return
+    stem = re.split("[/:@]", name)[0].lower()
+    nearest = difflib.get_close_matches(stem, [*DATASETS, *tfds_names.catalogue()], n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise InputError(
+        f"Unknown data set {name!r}.{hint} Choose from: {', '.join(DATASETS)}. Or give an .npz "
+        "file's path, or a tensorflow-datasets image set as name[/config][:1.2.3][@side]; "
+        "one that you built yourself needs its version."
+    )
 
 
 def default_data_dir() -> Path:

@@ -1,0 +1,75 @@
+"""Any image classification set of tensorflow-datasets, decoded once and then kept as arrays."""
+
+import hashlib
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+from research.data.arrays import from_arrays
+from research.data.dataset import Dataset
+from research.data.npz import DAMAGE
+from research.data.tfds_decode import decode
+from research.data.tfds_names import Name
+from research.data.tfds_prepare import prepared_folder
+from research.errors import InputError
+
+DECODER_VERSION = 1  # raise it when `decode` changes its result, so that kept arrays are not used
+
+
+def read_tfds(text: str, name: Name, data_dir: Path) -> Dataset:
+    try:
+        folder = prepared_folder(name, data_dir)
+        arrays, credit = _kept_or_decoded(folder, name, data_dir / "decoded")
+        return from_arrays(**arrays, name=text, regression=False, credit=credit)
+    except InputError as error:
+        raise InputError(f"{text}: {error}") from error.__cause__
+    except ImportError as error:
+        raise InputError(f"{text} needs a package that is not installed. {error}") from error
+
+
+def _kept_or_decoded(folder: Path, name: Name, cache: Path) -> tuple[dict[str, np.ndarray], str]:
+    files = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in folder.iterdir()]
+    key = hashlib.sha256(repr((DECODER_VERSION, name.side, sorted(files))).encode()).hexdigest()
+    path = cache / f"{name.set}-{key[:16]}.npz"
+    with suppress(OSError, KeyError, *DAMAGE), np.load(path, allow_pickle=False) as kept:
+        return {key: kept[key] for key in kept if key != "credit"}, str(kept["credit"])
+
+    arrays, credit = _decoded(folder, name.side)
+    contents: dict[str, Any] = {**arrays, "credit": credit}
+    with suppress(OSError):  # the data directory may be read-only
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as staging:
+            np.savez(Path(staging, path.name), **contents)
+            Path(staging, path.name).replace(path)
+    return arrays, credit
+
+
+def _decoded(folder: Path, side: int | None) -> tuple[dict[str, np.ndarray], str]:
+    try:
+        builder = tfds.builder_from_directory(folder)
+        arrays, note = decode(builder, side)
+    except (InputError, ImportError, MemoryError):
+        raise
+    except Exception as error:  # TFDS, protobuf, ArrayRecord and Pillow share no base class
+        raise InputError(
+            f"Cannot read {folder} ({error}). If damaged, remove it to have it prepared again."
+        ) from error
+    return arrays, _credit(builder.info) + note
+
+
+def _credit(info: tfds.core.DatasetInfo) -> str:
+    cited = [_bibtex_field(info.citation, field) for field in ("author", "title", "year")]
+    source = ", ".join(filter(None, cited)) or " ".join(info.citation.split()) or info.homepage
+    return f"{source.rstrip('.')}. From tensorflow-datasets, {info.full_name}."
+
+
+def _bibtex_field(citation: str, field: str) -> str:
+    # A value ends where the next field, or the entry, does.
+    pattern = rf"\b{field}\s*=\s*(.*?)(?:,\s*[\w-]+\s*=|,?\s*\}}\s*(?:@|\Z))"
+    match = re.search(pattern, citation, re.IGNORECASE | re.DOTALL)
+    return " ".join(re.sub(r"\\\W|[{}\"]", "", match[1]).split()) if match else ""
