@@ -59,6 +59,36 @@ def parameters(model: Any) -> PyTree:
     return _take_apart(model)[0]
 
 
+def parameters_of_other(model: Any, other: Any) -> PyTree:
+    """The parameters of `other`, which must be a separate copy of `model` at another step."""
+    if other is not model or _is_nnx_module(model):
+        ours, theirs = _parameter_objects(model), _parameter_objects(other)
+        if ours and ours == theirs:
+            raise InputError(
+                "Both models hold the very same parameters, which an NNX optimizer updates in "
+                "place. Keep a copy with before = nnx.clone(model), ahead of the update."
+            )
+    params, others = parameters(model), parameters(other)
+    shapes = [
+        {path_name(keys): jnp.shape(leaf) for keys, leaf in jax.tree.leaves_with_path(tree)}
+        for tree in (params, others)
+    ]
+    for path in {**shapes[0], **shapes[1]}:
+        if shapes[0].get(path) != shapes[1].get(path):
+            first, second = (found.get(path, "missing") for found in shapes)
+            raise InputError(
+                f"The two models differ: {path!r} is {first} in one and {second} in the other. "
+                "Pass the same model at two steps."
+            )
+    by_path = dict(zip(shapes[1], jax.tree.leaves(others), strict=True))
+    return jax.tree.unflatten(jax.tree.structure(params), [by_path[path] for path in shapes[0]])
+
+
+def _parameter_objects(model: Any) -> set[int]:
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return {id(node) for node in nodes if isinstance(node, nnx.Param)}
+
+
 @dataclasses.dataclass(frozen=True)
 class PureLoss:
     """Equal to another when both trace to the same program, so it can be a static argument."""
@@ -160,7 +190,7 @@ def _take_apart(model: Any) -> tuple[PyTree, list[Any], _Blueprint]:
             "Pass an NNX module, a bound Linen module or a pytree of arrays."
         )
     if definition is None and len(paths) == len(leaves) and not _has_collections(tree):
-        places = structure.unflatten(range(len(leaves)))
+        places = jax.tree.unflatten(structure, range(len(leaves)))
     else:
         places = _nest(paths)
     traced = [i in paths or _is_array(leaf) for i, leaf in enumerate(leaves)]
@@ -228,7 +258,7 @@ def _trainable_paths(tree: PyTree) -> dict[int, tuple[Any, ...]]:
     paths = {
         i: plain_keys(keys)
         for i, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree))
-        if eligible[i] and _is_real(leaf)
+        if eligible[i] and _is_real(leaf) and "batch_stats" not in plain_keys(keys)
     }
     if _has_collections(tree):
         return {i: path[1:] for i, path in paths.items() if path[0] == "params"}
@@ -244,6 +274,10 @@ def plain_keys(keys: Sequence[Any]) -> tuple[Any, ...]:
         next((getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field)), key)
         for key in keys
     )
+
+
+def path_name(keys: Sequence[Any]) -> str:
+    return "/".join(map(str, plain_keys(keys)))
 
 
 def _nest(paths: Mapping[int, tuple[Any, ...]]) -> dict[Any, Any]:

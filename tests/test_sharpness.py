@@ -254,7 +254,7 @@ def test_the_density_of_one_repeated_eigenvalue(value):
     ("options", "message"),
     [
         ({"top_k": 31}, "30 parameters"),
-        ({"start": np.ones(30)}, "shaped like params"),
+        ({"start": np.ones(30)}, "shaped like the parameters"),
         ({"chunk_size": 0}, "at least 1"),
         ({"chunk_size": 4, "batch": None}, "needs a batch"),
         ({"chunk_size": 4, "batch": {"x": np.ones((9, 3)), "y": np.ones((8, 2))}}, r"\[8, 9\]"),

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from research.errors import InputError
-from research.probes.common import slow_in_loops
-from research.probes.sharpness import sharpness
 from research.probes.surface import (
     filter_normalized_direction,
     interpolate_loss,
@@ -116,24 +114,6 @@ def test_ten_examples_in_chunks_of_four(transform, loss):
         return loss_surface(loss, params, KEY, batch=batch, points=3, chunk_size=chunk_size).loss
 
     np.testing.assert_allclose(transform(surface)(*net()), surface(*net(), None), rtol=1e-5)
-
-
-def test_eager_convolutions_stay_out_of_compiled_loops(monkeypatch):
-    def forbid_convolutions(name, body_and_arguments):
-        loop = getattr(jax.lax, name)
-
-        def checked(*arguments):
-            assert not slow_in_loops(*body_and_arguments(*arguments))
-            return loop(*arguments)
-
-        monkeypatch.setattr(jax.lax, name, checked)
-
-    forbid_convolutions("map", lambda body, rows: (body, rows[0]))
-    forbid_convolutions("while_loop", lambda _, body, state: (body, state))
-    forbid_convolutions("fori_loop", lambda first, _, body, state: (body, first, state))
-    params, batch = draw(0, a=(15, 4)), net()[1]
-    assert loss_surface(convolution, params, KEY, batch=batch, points=3, chunk_size=5).masked == 0
-    assert sharpness(convolution, params, batch=batch, chunk_size=5).converged
 
 
 def test_new_batches_neither_compile_nor_leak(caplog):

@@ -1,11 +1,9 @@
 """Loops over chunks, points and iterations, for probes that call a loss many times.
 
-Called eagerly, each loop runs in Python around compiled pieces. That keeps convolutions out of
-XLA's loops, which slow them 50-fold on CPU, and lets a large batch stay on the host. Under
-`jax.jit` the same calls become `lax` loops.
+Called eagerly, each loop runs in Python around compiled pieces, which lets a large batch stay on
+the host. Under `jax.jit` the same calls become `lax` loops.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,42 +13,30 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from research.errors import InputError
-from research.probes.common import Loss
+from research.objective import Inputs
 
 State = TypeVar("State")
 
 
-def compiled(piece: Callable[..., Any], loss: Loss, batch: Any) -> Callable[..., Any]:
-    """`piece(loss, ...)` jitted over its other arguments; it calls `loss(params, batch)`.
-
-    With no batch, `loss` closes over data that may have changed, so the program is not kept.
-    """
-    if batch is None:
-        return jax.jit(functools.partial(piece, lambda params, _: loss(params)))
-    return _kept(piece, loss)
-
-
-@functools.lru_cache(maxsize=32)
-def _kept(piece: Callable[..., Any], loss: Loss) -> Callable[..., Any]:
-    return jax.jit(functools.partial(piece, loss))
-
-
-def mean_over_chunks(function: Callable[[Any], Array], batch: Any, chunk_size: int | None) -> Array:
+def mean_over_chunks(
+    function: Callable[[Inputs], Array], batch: Inputs, chunk_size: int | None
+) -> Array:
     """`function(batch)`, for a function that is a mean over examples, a chunk at a time.
 
-    Arrays are cut along their first axis. Scalars, such as a key, go whole to every chunk.
+    Arrays are cut along their first axis. Scalars, such as a key, and the model's own state go
+    whole to every chunk.
     """
     if chunk_size is None:
         return function(batch)
     if chunk_size < 1:
         raise InputError(f"chunk_size must be at least 1, not {chunk_size}.")
-    count = _count_examples(batch)
+    count = _count_examples(batch.examples)
     if chunk_size >= count:
         return function(batch)
 
     def share(start: Any, size: int) -> Array:
-        chunk = jax.tree.map(lambda leaf: _rows(leaf, start, size), batch)
-        return function(chunk) * (size / count)
+        chunk = jax.tree.map(lambda leaf: _rows(leaf, start, size), batch.examples)
+        return function(batch._replace(examples=chunk)) * (size / count)
 
     # The odd-sized chunk starts the sum, which leaves one shape for the loop.
     whole = (count - 1) // chunk_size
@@ -63,7 +49,8 @@ def _count_examples(batch: Any) -> int:
     if len(counts) != 1:
         raise InputError(
             "chunk_size needs a batch= whose arrays all have one row per example. "
-            f"Found first axes of length {sorted(counts)}."
+            f"Found first axes of length {sorted(counts)}. "
+            "Close over any other array, and make keys with jax.random.key."
         )
     return counts.pop()
 

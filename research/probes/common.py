@@ -8,18 +8,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
-from jaxtyping import Array, PyTree, Scalar
+from jaxtyping import PyTree, Scalar
+
+from research.convolutions import fast_convolutions
+from research.objective import Inputs, PureLoss, pure
 
 SMALL_LEAF = 2**14  # Copying such leaves together is cheaper than compiling a sum for each.
 
-Loss = Callable[..., Scalar]
-"""`loss(params)`, or `loss(params, batch)` when the probe is given `batch=`."""
+Loss = Callable[..., Any]
+"""`loss(model)`, or `loss(model, batch)` when the probe is given `batch=`."""
+
+Model = Any
+"""An NNX module, a bound Linen module, Linen's variables, or any pytree of arrays."""
 
 
-def bind(loss: Loss, batch: Any) -> Callable[[PyTree], Scalar]:
-    """`loss` as a function of the parameters alone."""
-    return loss if batch is None else lambda params: loss(params, batch)
+def bind(loss: Loss, batch: Inputs) -> Callable[[PyTree], Scalar]:
+    """A pure loss as a function of the parameters alone, which is fit to run in a loop."""
+    return fast_convolutions(lambda params: loss(params, batch))
 
 
 def full_precision() -> AbstractContextManager[Any]:
@@ -28,33 +33,45 @@ def full_precision() -> AbstractContextManager[Any]:
     return jax.default_matmul_precision(stated or "highest")
 
 
-def probe(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorates `f(loss, params, batch, ...)`: full float32 products, and one compilation.
+def compiled(piece: Callable[..., Any], loss: PureLoss, *static: str) -> Callable[..., Any]:
+    """`piece(loss, ...)`, jitted over its other arguments.
 
-    With a batch, the program is kept for as long as the same `loss` function is passed. With
-    none, `loss` must be closing over its data, which may have changed since the last call, so it
-    is traced afresh.
+    The program is kept for as long as an equal loss is passed, unless that closes over its data,
+    which may have changed since the last call.
     """
+    return (_compile if loss.closes_over_data else _compile_once)(piece, loss, static)
+
+
+def _compile(piece: Callable[..., Any], loss: PureLoss, static: tuple[str, ...]) -> Any:
+    return jax.jit(functools.partial(piece, loss), static_argnames=static)
+
+
+_compile_once = functools.lru_cache(maxsize=64)(_compile)
+
+
+def probe(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes `f(pure loss, params, batch, ...)` one full-precision program that takes any model."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        kept = jax.jit(function, static_argnums=0, static_argnames=static)
-
         @functools.wraps(function)
-        def call(loss: Loss, params: PyTree, batch: Any, **options: Any) -> Any:
+        def call(loss: Loss, model: Model, batch: Any, **options: Any) -> Any:
+            loss, params, batch = pure(loss, model, batch)
             with full_precision():
-                if batch is not None:
-                    return kept(loss, params, batch, **options)
-                fresh = jax.jit(functools.partial(function, loss), static_argnames=static)
-                return fresh(params, None, **options)
+                return compiled(function, loss, *static)(params, batch, **options)
 
         return call
 
     return decorate
 
 
+def widen(tree: PyTree) -> PyTree:
+    """In at least float32, since sums in a shorter type lose all their digits."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)), tree)
+
+
 def norm(tree: PyTree) -> Scalar:
     """The Euclidean norm of all leaves, rescaled first so that squares stay in range."""
-    every = jax.tree.leaves(tree)
+    every = jax.tree.leaves(widen(tree))
     leaves = [leaf for leaf in every if jnp.size(leaf) > SMALL_LEAF]
     if small := [jnp.ravel(leaf) for leaf in every if jnp.size(leaf) <= SMALL_LEAF]:
         leaves.append(jnp.concatenate(small))
@@ -64,27 +81,7 @@ def norm(tree: PyTree) -> Scalar:
 
 
 def distance(a: PyTree, b: PyTree) -> Scalar:
-    return norm(jax.tree.map(jnp.subtract, a, b))
-
-
-def slow_in_loops(function: Callable[..., Any], *args: Any) -> bool:
-    """Whether `function` holds a native convolution on CPU, which XLA's loops slow 50-fold."""
-
-    def convolves(jaxpr: Jaxpr) -> bool:
-        return any(
-            equation.primitive is jax.lax.conv_general_dilated_p
-            or any(map(convolves, jaxprs_in_params(equation.params)))
-            for equation in jaxpr.eqns
-        )
-
-    return jax.default_backend() == "cpu" and convolves(jax.make_jaxpr(function)(*args).jaxpr)
-
-
-def map_points(function: Callable[[Array], PyTree], points: Array) -> PyTree:
-    """`function` at each of a few points, one after another, so that memory is that of one."""
-    if slow_in_loops(function, points[0]):
-        return stack(map(function, points))
-    return jax.lax.map(function, points)
+    return norm(jax.tree.map(jnp.subtract, widen(a), widen(b)))
 
 
 def map_alike(function: Callable[..., PyTree], calls: Sequence[Sequence[PyTree]]) -> PyTree:

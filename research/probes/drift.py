@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree, Scalar
 
-from research.probes.common import Loss, bind, distance, map_alike, norm, probe, slow_in_loops
+from research.objective import parameters_of_other
+from research.probes.common import Loss, Model, bind, distance, map_alike, norm, probe, widen
 from research.probes.layers import Groups, Layers, layer_groups, stated_groups
 
 # Unrolled, XLA shares the forward passes and drops the unread weight gradients, but the program
@@ -25,8 +26,8 @@ class Drift(NamedTuple):
 
 def gradient_drift(
     loss: Loss,
-    params: PyTree,
-    new_params: PyTree,
+    params: Model,
+    new_params: Model,
     layers: Layers | None = None,
     *,
     batch: Any = None,
@@ -37,7 +38,8 @@ def gradient_drift(
     those, have moved to `new_params`. The result holds ||G - G'|| and cos(G, G') for each layer.
     The cosine is NaN where either gradient is zero.
 
-    `loss` must be deterministic: give it the step's own batch and noise key. `layers` lists paths
+    Every pass uses the running statistics and random streams of `params`, so an NNX model's
+    dropout is the same in each. Any other noise key belongs in the batch. `layers` lists paths
     into `params` from the input on; by default it is `research.layer_names(loss, params)`.
     Parameters in no listed layer stay as they are.
 
@@ -46,7 +48,7 @@ def gradient_drift(
     >>> gradient_drift(lambda p: p["a"] * p["b"], params, new_params).l2.tolist()
     [0.0, 0.5]
     """
-    groups = stated_groups(params, layers)
+    groups, new_params = stated_groups(params, layers), parameters_of_other(params, new_params)
     return _drift(loss, params, batch, new_params=new_params, groups=groups)
 
 
@@ -68,12 +70,12 @@ def _drift(
 
     depth_of = {leaf: depth for depth, leaves in enumerate(layers) for leaf in leaves}
     depths = [depth_of.get(leaf, len(layers)) for leaf in range(len(old))]
-    unroll = len(layers) <= MOST_LAYERS_UNROLLED or slow_in_loops(objective, params)
+    unroll = len(layers) <= MOST_LAYERS_UNROLLED
     both = (_unrolled if unroll else _looped)(gradient, old, new, depths, len(layers))
 
     def compare(old: Leaves, new: Leaves, before: Leaves, after: Leaves) -> tuple[Array, ...]:
         moved = jnp.stack([jnp.any(a != b) for a, b in zip(old, new, strict=True)]).any()
-        return moved, distance(before, after), _cosine(before, after)
+        return moved, distance(before, after), _cosine(widen(before), widen(after))
 
     by_layer = [[[leaves[i] for i in layer] for leaves in (old, new, *both)] for layer in layers]
     moved, l2, cosine = map_alike(compare, by_layer)

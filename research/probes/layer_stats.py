@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, Scalar
 
 from research.hashing import mix
-from research.probes.common import Loss, bind, distance, map_alike, norm, probe
+from research.objective import parameters_of_other
+from research.probes.common import Loss, Model, bind, distance, map_alike, norm, probe
 from research.probes.layers import Groups, Layers, layer_groups, stated_groups
 
 HISTOGRAM_BINS = 32
@@ -36,8 +37,8 @@ class ActivationStats(NamedTuple):
 
 def layer_stats(
     loss: Loss,
-    params: PyTree,
-    new_params: PyTree,
+    params: Model,
+    new_params: Model,
     layers: Layers | None = None,
     *,
     batch: Any = None,
@@ -47,7 +48,7 @@ def layer_stats(
     Units lie along the last axis of the layer's largest parameter. Two are the same when all
     their incoming weights are exactly equal.
     """
-    groups = stated_groups(params, layers)
+    groups, new_params = stated_groups(params, layers), parameters_of_other(params, new_params)
     return _layer_stats(loss, params, batch, new_params=new_params, groups=groups)
 
 

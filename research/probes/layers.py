@@ -11,7 +11,8 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jaxtyping import PyTree
 
 from research.errors import InputError, unknown
-from research.probes.common import Loss, bind
+from research.objective import parameters, path_name, pure
+from research.probes.common import Loss, Model
 
 Layers = Sequence[str] | Mapping[str, Sequence[str]]
 """Paths such as "block/conv" from input to output, or names that each group several paths."""
@@ -38,25 +39,19 @@ def layer_groups(
     return {name: sorted(leaves) for name, leaves in groups.items()}
 
 
-def layer_names(loss: Loss, params: PyTree, *, batch: Any = None) -> list[str]:
+def layer_names(loss: Loss, params: Model, *, batch: Any = None) -> list[str]:
     """The layers that probes report on when none are stated, from the input to the output."""
-    return list(layer_groups(bind(loss, batch), params))
+    loss, params, batch = pure(loss, params, batch)
+    return list(layer_groups(lambda params: loss(params, batch), params))
 
 
-def stated_groups(params: PyTree, layers: Layers | None) -> Groups | None:
+def stated_groups(model: Model, layers: Layers | None) -> Groups | None:
     """The stated layers' leaves, in a form that can be a static argument."""
-    return None if layers is None else tuple(map(tuple, _find(params, layers).values()))
+    return None if layers is None else tuple(map(tuple, _find(parameters(model), layers).values()))
 
 
 def leaf_paths(tree: PyTree) -> list[str]:
-    return [_path(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
-
-
-def _path(keys: Sequence[Any]) -> str:
-    # An NNX variable is a tree node that holds its array under `value`.
-    if keys and keys[-1] == jax.tree_util.GetAttrKey("value"):
-        keys = keys[:-1]
-    return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
+    return [path_name(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
 
 
 def _find(params: PyTree, layers: Layers) -> dict[str, list[int]]:
@@ -65,6 +60,8 @@ def _find(params: PyTree, layers: Layers) -> dict[str, list[int]]:
 
     def under(prefix: str) -> list[int]:
         leaves = [i for i, path in enumerate(paths) if f"/{path}/".startswith(f"/{prefix}/")]
+        if not leaves and prefix.startswith("params/"):  # As in Linen's variables.
+            return under(prefix.removeprefix("params/"))
         if not leaves:
             parents = dict.fromkeys(path.rpartition("/")[0] or path for path in paths)
             raise unknown("layer", prefix, parents)

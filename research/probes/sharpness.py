@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from research.errors import InputError
-from research.probes.chunks import compiled, mean_over_chunks
-from research.probes.common import Loss, bind, full_precision, norm
+from research.objective import Inputs, Objective, pure
+from research.probes.chunks import mean_over_chunks
+from research.probes.common import Loss, Model, bind, compiled, full_precision, norm
 from research.probes.lanczos import Product, Vector, extreme_eigenpairs, random_signs, unit
 from research.probes.layers import Layers, layer_groups
 
@@ -28,7 +29,7 @@ class Sharpness(NamedTuple):
 
 def sharpness(
     loss: Loss,
-    params: PyTree,
+    params: Model,
     *,
     batch: Any = None,
     chunk_size: int | None = None,
@@ -61,14 +62,17 @@ def sharpness(
       lowest: Also find the most negative eigenvalue.
       by_layer: Also give each layer's share of the eigenvector. Stating `layers` implies it.
     """
+    loss, params, batch = objective = pure(loss, params, batch)
     count = sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
     if not 1 <= top_k <= count:
         raise InputError(f"top_k must be from 1 to the {count} parameters, not {top_k}.")
     if start is not None and jax.tree.map(jnp.shape, start) != jax.tree.map(jnp.shape, params):
-        raise InputError("start must be shaped like params, as an earlier result's vector is.")
+        raise InputError(
+            "start must be shaped like the parameters, as an earlier result's vector is."
+        )
     key = jax.random.key(0) if key is None else key
     with full_precision():
-        multiply = hessian_product(loss, params, batch, chunk_size)
+        multiply = hessian_product(objective, chunk_size)
         guess, checks = jnp.zeros_like(flatten(params)), 0
         if start is not None:
             guess, checks = _direction(start, guess), 1
@@ -118,29 +122,30 @@ def _warm_start(guess: Vector, product: Vector, key: PRNGKeyArray, tolerance: fl
     return jnp.where(moved, guess + 0.1 * noise, 0)
 
 
-def hessian_product(loss: Loss, params: PyTree, batch: Any, chunk_size: int | None) -> Product:
+def hessian_product(objective: Objective, chunk_size: int | None) -> Product:
     """v -> H v, on vectors laid out by `flatten`."""
+    loss, params, batch = objective
     if chunk_size is None:
         # The forward and backward passes are the same for every v, so they are done once.
-        linear = compiled(_linearize_gradient, loss, batch)(params, batch)
-        apply = compiled(_apply, loss, batch)
+        linear = compiled(_linearize_gradient, loss)(params, batch)
+        apply = compiled(_apply, loss)
         return lambda vector: apply(linear, params, vector)
-    product = compiled(_product, loss, batch)
+    product = compiled(_product, loss)
     return lambda vector: mean_over_chunks(
         lambda chunk: product(params, chunk, vector), batch, chunk_size
     )
 
 
-def _linearize_gradient(loss: Loss, params: PyTree, batch: Any) -> Any:
+def _linearize_gradient(loss: Loss, params: PyTree, batch: Inputs) -> Any:
     # H is symmetric, so the pullback of the gradient multiplies by it.
-    return jax.vjp(lambda params: jax.grad(loss)(params, batch), params)[1]
+    return jax.vjp(jax.grad(bind(loss, batch)), params)[1]
 
 
 def _apply(_: Loss, linear: Any, params: PyTree, vector: Vector) -> Vector:
     return flatten(linear(unflatten(vector, params)))
 
 
-def _product(loss: Loss, params: PyTree, batch: Any, vector: Vector) -> Vector:
+def _product(loss: Loss, params: PyTree, batch: Inputs, vector: Vector) -> Vector:
     return _apply(loss, _linearize_gradient(loss, params, batch), params, vector)
 
 

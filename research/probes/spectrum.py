@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar
+from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from research.errors import InputError
+from research.objective import pure
 from research.probes.chunks import fori_loop, map_rows
-from research.probes.common import Loss, full_precision, norm
+from research.probes.common import Loss, Model, full_precision, norm
 from research.probes.lanczos import Product, Vector, random_signs, unit
 from research.probes.sharpness import flatten, hessian_product
 
@@ -30,7 +31,7 @@ class SpectralDensity(NamedTuple):
 
 def hessian_trace(
     loss: Loss,
-    params: PyTree,
+    params: Model,
     key: PRNGKeyArray,
     *,
     batch: Any = None,
@@ -47,8 +48,9 @@ def hessian_trace(
     """
     if samples < 2:
         raise InputError(f"A standard error needs at least 2 samples, not {samples}.")
+    objective = pure(loss, params, batch)
     with full_precision():
-        multiply, like = hessian_product(loss, params, batch, chunk_size), flatten(params)
+        multiply, like = hessian_product(objective, chunk_size), flatten(objective.params)
 
         def estimate(key: PRNGKeyArray) -> Scalar:
             signs = random_signs(key, like)
@@ -66,7 +68,7 @@ def _mean_with_error(estimates: Array) -> Trace:
 
 def spectral_density(
     loss: Loss,
-    params: PyTree,
+    params: Model,
     key: PRNGKeyArray,
     *,
     batch: Any = None,
@@ -90,8 +92,9 @@ def spectral_density(
     """
     if min(samples, steps, points) < 1 or width <= 0:
         raise InputError("samples, steps, points and width must all be positive.")
+    objective = pure(loss, params, batch)
     with full_precision():
-        multiply, like = hessian_product(loss, params, batch, chunk_size), flatten(params)
+        multiply, like = hessian_product(objective, chunk_size), flatten(objective.params)
         nodes, weights = map_rows(
             lambda key: _quadrature(multiply, unit(random_signs(key, like)), steps),
             jax.random.split(key, samples),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree, Scalar
 
-from research.probes.common import Loss, bind, distance, norm, probe, slow_in_loops
+from research.probes.common import Loss, Model, bind, distance, norm, probe
 
 
 class StepSweep(NamedTuple):
@@ -18,7 +18,7 @@ class StepSweep(NamedTuple):
 
 
 def step_sweep(
-    loss: Loss, params: PyTree, step_sizes: ArrayLike | list[float], *, batch: Any = None
+    loss: Loss, params: Model, step_sizes: ArrayLike | list[float], *, batch: Any = None
 ) -> StepSweep:
     """How far the gradient g at W can be trusted, after Santurkar et al. (2018), section 3.2.
 
@@ -44,9 +44,8 @@ def _step_sweep(loss: Loss, params: PyTree, batch: Any, sizes: Array) -> StepSwe
         return kept, (value, distance(there, gradient))
 
     # A first step of size 0 finds g, so that the net is compiled only once.
-    points, unroll = jnp.append(0, sizes), slow_in_loops(objective, params)
     zeros = jax.tree.map(jnp.zeros_like, params)
-    gradient, found = jax.lax.scan(visit, zeros, points, unroll=unroll)
+    gradient, found = jax.lax.scan(visit, zeros, jnp.append(0, sizes))
     losses, changes = (values[1:] for values in found)
     length = norm(gradient)
     # A NaN from a step that overflowed must not hide behind the sizes that did not.

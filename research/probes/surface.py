@@ -15,12 +15,9 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from research.errors import InputError
-from research.probes.chunks import (
-    compiled,
-    map_rows,
-    mean_over_chunks,
-)
-from research.probes.common import Loss, full_precision, map_points, norm, slow_in_loops
+from research.objective import Inputs, Objective, parameters_of_other, pure
+from research.probes.chunks import mean_over_chunks
+from research.probes.common import Loss, Model, bind, compiled, full_precision, norm, widen
 
 
 class Line(NamedTuple):
@@ -50,9 +47,8 @@ def filter_normalized_direction(params: PyTree, key: PRNGKeyArray) -> PyTree:
             return jnp.zeros_like(kernel)
         filter_norms = jax.vmap(norm, in_axes=-1)
         noise = jax.random.normal(key, kernel.shape, jnp.result_type(kernel))
-        return noise * jnp.expand_dims(
-            filter_norms(kernel) / filter_norms(noise), range(kernel.ndim - 1)
-        )
+        scales = (filter_norms(kernel) / filter_norms(noise)).astype(noise.dtype)
+        return noise * jnp.expand_dims(scales, range(kernel.ndim - 1))
 
     leaves, structure = jax.tree.flatten(params)
     return jax.tree.unflatten(structure, map(draw, jax.random.split(key, len(leaves)), leaves))
@@ -60,7 +56,7 @@ def filter_normalized_direction(params: PyTree, key: PRNGKeyArray) -> PyTree:
 
 def loss_surface(
     loss: Loss,
-    params: PyTree,
+    params: Model,
     key: PRNGKeyArray,
     *,
     batch: Any = None,
@@ -76,13 +72,13 @@ def loss_surface(
     >>> float(surface.loss[25, 25])
     6.0
     """
-    axis = span * symmetric_axis(points)
-    return surface_along(loss, params, _directions(params, key), axis, axis, batch, chunk_size)
+    objective, axis = pure(loss, params, batch), span * symmetric_axis(points)
+    return surface_along(objective, _directions(objective.params, key), axis, axis, chunk_size)
 
 
 def loss_line(
     loss: Loss,
-    params: PyTree,
+    params: Model,
     key: PRNGKeyArray,
     *,
     batch: Any = None,
@@ -91,14 +87,15 @@ def loss_line(
     span: float = 1.0,
 ) -> Line:
     """`loss(params + x d1)`: the line y = 0 of `loss_surface` with the same key."""
-    direction, _ = _directions(params, key)
-    return _line(loss, params, direction, span * symmetric_axis(points), batch, chunk_size)
+    objective = pure(loss, params, batch)
+    direction, _ = _directions(objective.params, key)
+    return _line(objective, direction, span * symmetric_axis(points), chunk_size)
 
 
 def interpolate_loss(
     loss: Loss,
-    params: PyTree,
-    other: PyTree,
+    params: Model,
+    other: Model,
     *,
     batch: Any = None,
     chunk_size: int | None = None,
@@ -107,11 +104,14 @@ def interpolate_loss(
 ) -> Line:
     """`loss((1 - x) params + x other)`, for x from -margin to 1 + margin.
 
+    Running statistics are those of `params` all along the line.
+
     >>> interpolate_loss(jnp.square, jnp.array(0.0), jnp.array(2.0), points=3).loss.tolist()
     [0.0, 1.0, 4.0]
     """
-    x = 0.5 + (0.5 + margin) * symmetric_axis(points)
-    return _line(loss, params, jax.tree.map(jnp.subtract, other, params), x, batch, chunk_size)
+    objective, x = pure(loss, params, batch), 0.5 + (0.5 + margin) * symmetric_axis(points)
+    direction = jax.tree.map(jnp.subtract, parameters_of_other(params, other), objective.params)
+    return _line(objective, direction, x, chunk_size)
 
 
 def _directions(params: PyTree, key: PRNGKeyArray) -> list[PyTree]:
@@ -125,53 +125,37 @@ def symmetric_axis(points: int) -> Array:
     return jnp.asarray(np.arange(1 - points, points, 2) / (points - 1))
 
 
-def _line(
-    loss: Loss, params: PyTree, direction: PyTree, x: Array, batch: Any, chunk_size: int | None
-) -> Line:
-    losses = _masked_losses(loss, params, [direction], x[:, None], batch, chunk_size)
+def _line(objective: Objective, direction: PyTree, x: Array, chunk_size: int | None) -> Line:
+    losses = _masked_losses(objective, [direction], x[:, None], chunk_size)
     return Line(losses, x, jnp.isnan(losses).sum())
 
 
 def surface_along(
-    loss: Loss,
-    params: PyTree,
-    directions: list[PyTree],
-    x: Array,
-    y: Array,
-    batch: Any,
-    chunk_size: int | None,
+    objective: Objective, directions: list[PyTree], x: Array, y: Array, chunk_size: int | None
 ) -> Surface:
     grid = jnp.stack(jnp.meshgrid(x, y), axis=-1).reshape(-1, 2)
-    losses = _masked_losses(loss, params, directions, grid, batch, chunk_size)
+    losses = _masked_losses(objective, directions, grid, chunk_size)
     return Surface(losses.reshape(len(y), len(x)), x, y, jnp.isnan(losses).sum())
 
 
 def _masked_losses(
-    loss: Loss,
-    params: PyTree,
+    objective: Objective,
     directions: list[PyTree],
     points: Float[Array, "point direction"],
-    batch: Any,
     chunk_size: int | None,
 ) -> Float[Array, " point"]:
-    piece = compiled(_losses, loss, batch)
-
-    def on_chunk(chunk: Any) -> Array:
-        at = functools.partial(piece, params, directions, chunk)
-        if slow_in_loops(at, points[:1]):
-            return map_rows(at, points[:, None])[:, 0]
-        return at(points)
-
+    loss, params, batch = objective
+    on_chunk = functools.partial(compiled(_losses, loss), params, directions, points)
     with full_precision():
         losses = mean_over_chunks(on_chunk, batch, chunk_size)
     return jnp.where(jnp.isfinite(losses), losses, jnp.nan)
 
 
 def _losses(
-    loss: Loss, params: PyTree, directions: list[PyTree], batch: Any, points: Array
+    loss: Loss, params: PyTree, directions: list[PyTree], points: Array, batch: Inputs
 ) -> Array:
     """The loss at each point. Whatever is linear in the parameters is linear in the point too."""
-    head, tail = _split_linear_head(lambda params: loss(params, batch), params)
+    head, tail = _split_linear_head(bind(loss, batch), params)
     centre, *slopes = map(head, [params, *directions])
 
     def at(point: Array) -> Scalar:
@@ -181,7 +165,7 @@ def _losses(
 
         return tail(jax.tree.map(move, centre, *slopes))
 
-    return map_points(at, points)
+    return widen(jax.lax.map(at, points))
 
 
 def _split_linear_head(

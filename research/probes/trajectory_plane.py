@@ -10,13 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree, Scalar
 
 from research.errors import InputError
-from research.probes.chunks import (
-    compiled,
-    is_traced,
-    mean_over_chunks,
-    stack_many,
-)
-from research.probes.common import Loss, full_precision
+from research.objective import Inputs, parameters, parameters_of_other, pure
+from research.probes.chunks import is_traced, mean_over_chunks, stack_many
+from research.probes.common import Loss, Model, bind, compiled, full_precision, widen
 from research.probes.sharpness import flatten, unflatten
 from research.probes.surface import Surface, surface_along, symmetric_axis
 
@@ -31,7 +27,7 @@ class TrajectoryPlane(NamedTuple):
 
 def trajectory_plane(
     loss: Loss,
-    states: Sequence[PyTree],
+    states: Sequence[Model],
     *,
     batch: Any = None,
     chunk_size: int | None = None,
@@ -56,24 +52,28 @@ def trajectory_plane(
             f"Got {count} and {loss_every}."
         )
     last = states[count - 1]
-    origin, index = flatten(last), [*range(0, count - 1, loss_every), count - 1]
-    evaluate, evaluated, losses = compiled(_call, loss, batch), set(index), []
+    objective, index = pure(loss, last, batch), [*range(0, count - 1, loss_every), count - 1]
+    origin, evaluated, losses = flatten(objective.params), set(index), []
+    evaluate = compiled(_call, objective.loss)
+
+    def skim(i: int) -> PyTree:
+        return parameters(states[i]) if i else parameters_of_other(last, states[0])
 
     def read(i: int) -> PyTree:
-        state = states[i]
+        _, params, inputs = pure(loss, states[i], batch)
         if i in evaluated:
-            losses.append(mean_over_chunks(functools.partial(evaluate, state), batch, chunk_size))
-        return state
+            losses.append(mean_over_chunks(functools.partial(evaluate, params), inputs, chunk_size))
+        return params
 
     with full_precision():
-        basis, variance = _principal_subspace(_offsets(states.__getitem__, count, origin), origin)
+        basis, variance = _principal_subspace(_offsets(skim, count, origin), origin)
         if not is_traced(variance) and not jnp.isfinite(variance):
             raise InputError("The trajectory overflows. Pass the states from before it diverged.")
         coordinates = jnp.concatenate([block @ basis for block in _offsets(read, count, origin)])
-        path, explained, directions = _top_two(basis, coordinates, variance, last)
+        path, explained, directions = _top_two(basis, coordinates, variance, objective.params)
     x, y = _axes_around(path, axis * (1 + 2 * margin))
     return TrajectoryPlane(
-        surface=surface_along(loss, last, directions, x, y, batch, chunk_size),
+        surface=surface_along(objective, directions, x, y, chunk_size),
         explained=explained,
         path=path,
         path_loss=stack_many(losses),
@@ -81,8 +81,8 @@ def trajectory_plane(
     )
 
 
-def _call(loss: Loss, params: PyTree, batch: Any) -> Scalar:
-    return loss(params, batch)
+def _call(loss: Loss, params: PyTree, batch: Inputs) -> Scalar:
+    return widen(bind(loss, batch)(params))
 
 
 def _offsets(read: Callable[[int], PyTree], count: int, origin: Array) -> Iterator[Array]:
