@@ -23,8 +23,13 @@ Model = Any
 
 
 def bind(loss: Loss, batch: Inputs) -> Callable[[PyTree], Scalar]:
-    """A pure loss as a function of the parameters alone, which is fit to run in a loop."""
-    return fast_convolutions(lambda params: loss(params, batch))
+    """A pure loss as a function of the parameters alone."""
+    return lambda params: loss(params, batch)
+
+
+def bind_fast(loss: Loss, batch: Inputs) -> Callable[[PyTree], Scalar]:
+    """The same, with convolutions that are fit to run in a loop."""
+    return fast_convolutions(bind(loss, batch))
 
 
 def full_precision() -> AbstractContextManager[Any]:

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree, Scalar
 
 from research.objective import parameters_of_other
-from research.probes.common import Loss, Model, bind, distance, map_alike, norm, probe, widen
+from research.probes.common import Loss, Model, bind_fast, distance, map_alike, norm, probe, widen
 from research.probes.layers import Groups, Layers, layer_groups, stated_groups
 
 # Unrolled, XLA shares the forward passes and drops the unread weight gradients, but the program
@@ -60,7 +60,7 @@ def _drift(
     new_params: PyTree,
     groups: Groups | None,
 ) -> Drift:
-    objective = bind(loss, batch)
+    objective = bind_fast(loss, batch)
     layers = groups or tuple(map(tuple, layer_groups(objective, params).values()))
     (old, structure), new = jax.tree.flatten(params), jax.tree.leaves(new_params)
 

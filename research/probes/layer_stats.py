@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PyTree, Scalar
 
 from research.hashing import mix
 from research.objective import parameters_of_other
-from research.probes.common import Loss, Model, bind, distance, map_alike, norm, probe
+from research.probes.common import Loss, Model, bind_fast, distance, map_alike, norm, probe
 from research.probes.layers import Groups, Layers, layer_groups, stated_groups
 
 HISTOGRAM_BINS = 32
@@ -56,7 +56,7 @@ def layer_stats(
 def _layer_stats(
     loss: Loss, params: PyTree, batch: Any, new_params: PyTree, groups: Groups | None
 ) -> LayerStats:
-    objective = bind(loss, batch)
+    objective = bind_fast(loss, batch)
     trees = [jax.tree.leaves(tree) for tree in (params, new_params, jax.grad(objective)(params))]
 
     def of_layer(old: list[Array], new: list[Array], gradient: list[Array]) -> LayerStats:

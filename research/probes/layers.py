@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from research.errors import InputError, unknown
 from research.objective import parameters, path_name, pure
-from research.probes.common import Loss, Model
+from research.probes.common import Loss, Model, bind
 
 Layers = Sequence[str] | Mapping[str, Sequence[str]]
 """Paths such as "block/conv" from input to output, or names that each group several paths."""
@@ -42,7 +42,7 @@ def layer_groups(
 def layer_names(loss: Loss, params: Model, *, batch: Any = None) -> list[str]:
     """The layers that probes report on when none are stated, from the input to the output."""
     loss, params, batch = pure(loss, params, batch)
-    return list(layer_groups(lambda params: loss(params, batch), params))
+    return list(layer_groups(bind(loss, batch), params))
 
 
 def stated_groups(model: Model, layers: Layers | None) -> Groups | None:

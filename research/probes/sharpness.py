@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 from research.errors import InputError
 from research.objective import Inputs, Objective, pure
 from research.probes.chunks import mean_over_chunks
-from research.probes.common import Loss, Model, bind, compiled, full_precision, norm
+from research.probes.common import Loss, Model, bind, bind_fast, compiled, full_precision, norm
 from research.probes.lanczos import Product, Vector, extreme_eigenpairs, random_signs, unit
 from research.probes.layers import Layers, layer_groups
 
@@ -138,7 +138,7 @@ def hessian_product(objective: Objective, chunk_size: int | None) -> Product:
 
 def _linearize_gradient(loss: Loss, params: PyTree, batch: Inputs) -> Any:
     # H is symmetric, so the pullback of the gradient multiplies by it.
-    return jax.vjp(jax.grad(bind(loss, batch)), params)[1]
+    return jax.vjp(jax.grad(bind_fast(loss, batch)), params)[1]
 
 
 def _apply(_: Loss, linear: Any, params: PyTree, vector: Vector) -> Vector:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree, Scalar
 
-from research.probes.common import Loss, Model, bind, distance, norm, probe
+from research.probes.common import Loss, Model, bind_fast, distance, norm, probe
 
 
 class StepSweep(NamedTuple):
@@ -35,7 +35,7 @@ def step_sweep(
 
 @probe()
 def _step_sweep(loss: Loss, params: PyTree, batch: Any, sizes: Array) -> StepSweep:
-    objective = bind(loss, batch)
+    objective = bind_fast(loss, batch)
 
     def visit(gradient: PyTree, size: Array) -> tuple[PyTree, tuple[Scalar, Scalar]]:
         moved = jax.tree.map(lambda w, g: w - size.astype(g.dtype) * g, params, gradient)

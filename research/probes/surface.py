@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 from research.errors import InputError
 from research.objective import Inputs, Objective, parameters_of_other, pure
 from research.probes.chunks import mean_over_chunks
-from research.probes.common import Loss, Model, bind, compiled, full_precision, norm, widen
+from research.probes.common import Loss, Model, bind_fast, compiled, full_precision, norm, widen
 
 
 class Line(NamedTuple):
@@ -155,7 +155,7 @@ def _losses(
     loss: Loss, params: PyTree, directions: list[PyTree], points: Array, batch: Inputs
 ) -> Array:
     """The loss at each point. Whatever is linear in the parameters is linear in the point too."""
-    head, tail = _split_linear_head(bind(loss, batch), params)
+    head, tail = _split_linear_head(bind_fast(loss, batch), params)
     centre, *slopes = map(head, [params, *directions])
 
     def at(point: Array) -> Scalar:

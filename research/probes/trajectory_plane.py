@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree, Scalar
 from research.errors import InputError
 from research.objective import Inputs, parameters, parameters_of_other, pure
 from research.probes.chunks import is_traced, mean_over_chunks, stack_many
-from research.probes.common import Loss, Model, bind, compiled, full_precision, widen
+from research.probes.common import Loss, Model, bind_fast, compiled, full_precision, widen
 from research.probes.sharpness import flatten, unflatten
 from research.probes.surface import Surface, surface_along, symmetric_axis
 
@@ -82,7 +82,7 @@ def trajectory_plane(
 
 
 def _call(loss: Loss, params: PyTree, batch: Inputs) -> Scalar:
-    return widen(bind(loss, batch)(params))
+    return widen(bind_fast(loss, batch)(params))
 
 
 def _offsets(read: Callable[[int], PyTree], count: int, origin: Array) -> Iterator[Array]:
