@@ -115,7 +115,7 @@ def surface_3d(runs: Runs) -> Figure:
         drawn = ax.plot_surface(x, y, np.log10(loss), cmap="viridis", vmin=low, vmax=high)  # type: ignore[attr-defined]
         ax.set(xlabel="direction 1", ylabel="direction 2", zlabel="log₁₀ loss", zlim=(low, high))
         ax.set(xticks=[-1, 0, 1], yticks=[-1, 0, 1])
-        ax.set_box_aspect(None, zoom=0.85)  # type: ignore[call-arg]
+        ax.set_box_aspect(None, zoom=0.8)  # type: ignore[call-arg]
         record(drawn, series="loss", x=x.ravel(), y=y.ravel(), value=loss.ravel())
     return figure
 

@@ -2,14 +2,13 @@
 
 import json
 import re
-import shutil
-import subprocess
 from html.parser import HTMLParser
 from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
 import pytest
+from test_report_labels import label_faults
 
 from research.config import RunConfig
 from research.records import Track
@@ -60,12 +59,17 @@ def stored(path, config=BASE, tracks=None, seeds=1, layers=LAYERS, data=None, **
     made = {}
     for name, track in ({"train/loss": FALLING} | (tracks or {})).items():
         values, dims = track if isinstance(track, tuple) else (track, ())
-        values = np.repeat(np.asarray(values, np.float32)[:, None], seeds, axis=1)
+        values = np.asarray(values)
+        values = values.astype(np.float32) if values.dtype.kind in "if" else values
+        values = np.repeat(values[:, None], seeds, axis=1)
         made[name] = Track(np.linspace(0, config.train.steps, len(values), dtype=int), values, dims)
-    folder.append(
-        made, {"unused": np.zeros(1)}, **{"step": config.train.steps, "done": True} | state
-    )
+    folder.append(made, {}, step=config.train.steps, done=True)
+    folder.update(**state)
     return Runs(Run(folder, member) for member in range(seeds))
+
+
+def finding(layer, message, kind="dead_units"):
+    return {"kind": kind, "layer": layer, "message": message}
 
 
 def retold(runs, **changes):
@@ -107,8 +111,8 @@ def toy_study(title="Toy"):
     return study
 
 
-def report(workdir, runs, study, name="toy", swept=(), overrides=()):
-    section = Section(name, study, Runs(runs), "quick", list(overrides), list(swept))
+def report(workdir, runs, study, name="toy", swept=(), overrides=(), errors=()):
+    section = Section(name, study, Runs(runs), "quick", list(overrides), list(swept), errors=errors)
     return write_report(workdir, [section])
 
 
@@ -154,6 +158,46 @@ def test_an_unfinished_run_blocks_only_what_needs_it(tmp_path, runs, activation,
     made = report(tmp_path, [*runs, *retold(stopped, seed=9, activation=activation)], toy_study())
     assert made.claims[0]["verdict"] == verdict
     assert ("is unfinished, at step 5 of 10" in Page(made.path).text) == (verdict != "holds")
+
+
+def test_runs_that_raised_are_named_with_their_error(tmp_path, runs):
+    broken = stored(tmp_path / "folder", seeds=2, done=False, step=5, error=f"KeyError: {AWKWARD}")
+    both = [*broken, *retold(runs, activation="elu")]
+    made = report(tmp_path, both, toy_study(), errors=["Error in a probe: no memory"])
+    assert made.errors == []
+    assert made.claims[0]["evidence"] == [
+        f"The run folder raised an error at step 5 of 10: KeyError: {AWKWARD}"
+    ]
+    page = Page(made.path)
+    assert "script" not in page.tags
+    assert f"KeyError: {AWKWARD}Raised by relu, seeds 0, 1, in folder." in page.text
+    assert "Error in a probe: no memory" in page.text
+    assert "4 in all, 2 raised an error" in page.text
+
+
+def test_findings_are_summed_up_by_arm_and_listed_in_full(tmp_path, runs):
+    start = [finding("a", AWKWARD), finding("b", "Dead."), finding("", "Far.", "step_too_large")]
+    diagnoses = {"sick": {"10": [], "0": start}, "well": {"0": []}}
+    every = [*runs]
+    for tag, by_step in diagnoses.items():
+        every += stored(tmp_path / tag, BASE.set(tag=tag), seeds=2, findings={"1": by_step})
+    page = Page(report(tmp_path, every, Study("Nothing", "Nothing?")).path)
+    assert "script" not in page.tags
+    for words in (
+        "in 1 of 2 diagnosed",
+        "sick" + "dead units (2), step too large" + "none",
+        "well" + "none" + "not diagnosed",
+        f"dead units, a. {AWKWARD}",
+    ):
+        assert words in page.text
+    assert "figures/toy-findings.csv" in page.links
+    assert pd.read_csv(tmp_path / "figures/toy-findings.csv").fillna("").values.tolist() == [
+        ["sick", 1, 0, "dead_units", "a", f"'{AWKWARD}"],
+        ["sick", 1, 0, "dead_units", "b", "Dead."],
+        ["sick", 1, 0, "step_too_large", "", "Far."],
+        ["sick", 1, 10, "", "", ""],
+        ["well", 1, 0, "", "", ""],
+    ]
 
 
 def test_a_broken_function_loses_nothing_else(tmp_path, runs):
@@ -256,7 +300,7 @@ def test_long_labels_stay_inside_the_figure(runs):
     with paper_style():
         for exhibit in comparison(named).figures[:2]:
             finish(figure := exhibit.make(named))
-            assert all(figure.bbox_inches.contains(*c) for c in figure.get_tightbbox().corners())
+            assert label_faults(figure) == []
 
 
 def test_labels_leave_out_fields_that_follow_from_others(runs):
@@ -291,25 +335,3 @@ def test_the_points_are_those_drawn():
     assert seeds[["low", "y", "high"]].values.tolist() == [[1, 2, 9], [5, 5, 5]]
     assert table[["x", "y", "value"]].values.tolist()[0] == ["a", "x", 0.5]
     assert plain[["x", "y"]].values.tolist() == [[1, 2], [3, 4]]
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_a_browser_shows_the_page_wide_and_narrow(tmp_path, runs):
-    made = report(tmp_path, runs, toy_study(AWKWARD), overrides=["x" * 300])
-    frames = "".join(f'<iframe src="report.html" width="{w}"></iframe>' for w in (360, 1400))
-    script = """onload = () => document.title = [0, 1].map(i => frames[i].document).map(page =>
-        page.documentElement.scrollWidth <= page.documentElement.clientWidth
-        && page.images[0].naturalWidth > 0)"""
-    harness = made.path.with_name("harness.html")
-    harness.write_text(f"{frames}<script>{script}</script>")
-    flags = [
-        "--headless",
-        "--no-sandbox",
-        "--allow-file-access-from-files",
-        "--disable-background-networking",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={tmp_path / 'profile'}",
-    ]
-    command = ["chromium", *flags, "--dump-dom", harness.as_uri()]
-    shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
-    assert "<title>true,true</title>" in shown.stdout

@@ -1,5 +1,6 @@
 """Stored runs to figures, verdicts and one HTML page. Analysis files import their kit from here."""
 
+from research.report.chapter import Section
 from research.report.evidence import (
     Evidence,
     above,
@@ -29,7 +30,7 @@ from research.report.parts import (
 from research.report.points import record
 from research.report.study import Study
 from research.report.style import colours, legend, log_scale, note, panels, paper_style, shades
-from research.report.write import Report, Section, write_report
+from research.report.write import Report, write_report
 from research.store.runs import Run, Runs, one_arm
 
 __all__ = [

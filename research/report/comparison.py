@@ -1,16 +1,18 @@
 """The analysis that any runs get: arms side by side, in everything that they stored."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
-import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 
-from research.report.grouping import arms, differences, split, summary_table, with_outcome
-from research.report.parts import bands, over_layers, ridge
+from research.report.fitting import wrap
+from research.report.fonts import inches
+from research.report.grouping import arms, differences, final_values, summary_table, with_outcome
+from research.report.parts import bands, ridge
 from research.report.study import Study
 from research.report.style import (
     PAGE_WIDTH,
@@ -20,59 +22,27 @@ from research.report.style import (
     log_scale,
     note,
     panels,
-    wrap,
+    small_font,
 )
+from research.report.views import CURVES, HISTOGRAM, View, axes_of, views
 from research.store.runs import Run, Runs
 
+T = TypeVar("T")
 Arms = Mapping[str, Runs]
-CURVES = {
-    "train/loss": "training loss",
-    "test/loss": "test loss",
-    "train/accuracy": "training accuracy",
-    "test/accuracy": "test accuracy",
-}
+Drawing = tuple[str, str, partial[Figure]]  # With its name and its title.
 TITLES = {
     "curves": "Loss and accuracy",
     "drift": "Gradient drift",
     "step_sweep": "Steps along the gradient",
     "layer_stats": "Gradients, weights and updates",
-    "activations": "Inputs of the non-linearities",
+    "activations": "Outputs of the layers",
     "norm_gradient": "Gradient at the norm's input",
     "sharpness": "Sharpness",
+    "": "Other series",
 }
-QUANTITIES = {
-    "drift/l2": "l2 distance",
-    "activations/dead": "share dead",
-    "activations/saturated": "share saturated",
-    "sharpness/value": "top eigenvalue",
-}
-HISTOGRAM = "activations/histogram"
-# These place other series on their axes, or repeat them for single units.
-SUPPORTING = (
-    "layer_stats/units",
-    "step_sweep/step_size",
-    "sharpness/converged",
-    "activations/low",
-    "activations/high",
-    "activations/unit_",
-    "activations/next_unit_",
-)
 AXIS_LABELS = {"layer": "layer, from the input", "size": "step size / learning rate"}
-
-
-@dataclass(frozen=True)
-class View:
-    """One panel: a series along one of its axes, averaged over the others."""
-
-    series: str
-    axis: str
-    quantity: str
-    averaged: str = ""
-
-    def __call__(self, run: Run) -> xr.DataArray:
-        values = run.series(self.series).astype(float)
-        curve = values.where(np.isfinite(values)).mean(set(values.dims) - {self.axis})
-        return over_layers(curve) if self.axis == "layer" else curve
+HELD_OUT = ("val/", "valid/", "validation/", "eval/", "test/")
+MOST_PANELS, MOST_ROWS, MOST_NAMES, MANY_MARKERS = 12, 64, 60, 40
 
 
 def comparison(runs: Runs) -> Study:
@@ -86,43 +56,55 @@ def comparison(runs: Runs) -> Study:
         "minibatches, training values are means over the last 5% of steps.",
     )(summary_table)
     if len(every) > 1:
-        _add(study, "final", "Final values", partial(final_values, every))
-
-    pages = _pages(runs)
-    for number, page in enumerate(pages, 1):
-        shown = {label: arm for label, arm in every.items() if arm[0] in page}
-        drawings = [
-            (name, TITLES.get(name, name), partial(draw, shown, views))
-            for name, views in _views(page).items()
-        ]
-        if histograms := _having(shown, HISTOGRAM):
-            drawings.append(("histograms", "Activation histograms", partial(ridges, histograms)))
-        for name, title, drawing in drawings:
-            if len(pages) > 1:
-                name, title = f"{name}_{number}", f"{title} ({number} of {len(pages)})"
-            _add(study, name, title, drawing)
+        lots = _lots(list(every.items()), MOST_ROWS)
+        finals = [[("final", "Final values", partial(final_dots, dict(lot)))] for lot in lots]
+        _add(study, finals)
+    _add(study, [list(_drawings(page)) for page in _pages(every)])
     return study
 
 
-def _add(study: Study, name: str, title: str, drawing: partial[Figure]) -> None:
-    study.figure(title, name=name, caption=drawing.func.__doc__ or "")(lambda _: drawing())
+def _add(study: Study, pages: list[list[Drawing]]) -> None:
+    for number, page in enumerate(pages, 1):
+        for name, title, drawing in page:
+            if len(pages) > 1:
+                name, title = f"{name}_{number}", f"{title} ({number} of {len(pages)})"
+            while any(figure.name == name for figure in study.figures):
+                name += "_more"
+            caption = drawing.func.__doc__ or ""
+            study.figure(title, name=name, caption=caption)(partial(_ignoring_runs, drawing))
 
 
-def final_values(every: Arms) -> Figure:
+def _ignoring_runs(drawing: Callable[[], Figure], runs: Runs) -> Figure:
+    return drawing()
+
+
+def _drawings(shown: Arms) -> Iterator[Drawing]:
+    runs = _runs(shown)
+    names_layers = all(run.config.model.name and run.layers == runs[0].layers for run in runs)
+    for prefix, group in views(runs).items():
+        name, title = prefix or "series", TITLES.get(prefix, prefix)
+        by_name = [view for view in group if names_layers and view.axis == "layer"]
+        for lot in _lots([view for view in group if view not in by_name], MOST_PANELS):
+            yield name, title, partial(draw, shown, lot)
+        for lot in _lots(by_name, MOST_PANELS // 2):
+            yield f"{name}_by_layer", f"{title}, by layer", partial(draw_by_layer, shown, lot)
+    if histograms := _those(shown, lambda run: HISTOGRAM in run.series_names):
+        yield "histograms", "Activation histograms", partial(ridges, histograms)
+
+
+def final_dots(every: Arms) -> Figure:
     """One dot for each seed that finished."""
-    names = [name for name in ("train/loss", "test/accuracy") if _having(every, name)]
-    names = names or ["train/loss"]
-    labels = [wrap(with_outcome(label, arm), 56) for label, arm in every.items()]
+    names = _results(_runs(every))
+    labels = [wrap(with_outcome(label, arm), 3, small_font()) for label, arm in every.items()]
     height = 0.6 + len(every) * (0.08 + 0.12 * max(label.count("\n") + 1 for label in labels))
     figure, axes = panels(len(names), height=height, sharey=True)
     figure.set_figwidth(PAGE_WIDTH)
     for ax, name in zip(axes, names, strict=True):
         for row, (label, arm) in enumerate(every.items()):
-            ended = [run for run in arm if run.status == "finished" and name in run.series_names]
-            values = [run.final(name) for run in ended]
+            values = final_values(arm, name)
             ax.plot(values, [row] * len(values), "o", color=PALETTE[0], alpha=0.6, label=label)
-        ax.set_xlabel(f"final {CURVES[name]}")
-        if name == "train/loss" and 0 < 30 * ax.dataLim.x0 < ax.dataLim.x1:
+        ax.set_xlabel(f"final {CURVES.get(name, name)}")
+        if not name.endswith("accuracy") and 0 < 30 * ax.dataLim.x0 < ax.dataLim.x1:
             ax.set_xscale("log")
         ax.margins(x=0.08)
     axes[0].set_yticks(range(len(every)), labels)
@@ -130,82 +112,110 @@ def final_values(every: Arms) -> Figure:
     return figure
 
 
-def draw(shown: Arms, views: list[View]) -> Figure:
+def draw(shown: Arms, group: list[View]) -> Figure:
     """Each line is an arm's median over seeds, in a band that shows their spread."""
-    columns = 3 if len(views) % 2 else 2
-    figure, axes = panels([view.averaged for view in views], columns=columns, height=1.8)
-    for ax, view in zip(axes, views, strict=True):
-        look = {"linewidth": 0.9} if view.axis == "step" else {"marker": "o", "markersize": 2.5}
-        bands(ax, _having(shown, view.series), view, colour=colours(shown), **look)
-        ax.set(xlabel=AXIS_LABELS.get(view.axis, view.axis), ylabel=view.quantity)
-        _choose_scales(ax, view)
-        if _has_gaps(shown, view.series):
-            note(ax, "undefined (NaN) values are left out")
+    columns = 3 if len(group) % 2 else 2
+    figure, axes = panels([view.title for view in group], columns=columns, height=1.8)
+    for ax, view in zip(axes, group, strict=True):
+        _panel(ax, shown, view)
+    legend(figure)
+    return figure
+
+
+def draw_by_layer(shown: Arms, group: list[View]) -> Figure:
+    """Means over steps, with the layers in call order. The CSV names those that the axis skips."""
+    font = FontProperties(size=6.5)
+    layers = enumerate(_runs(shown)[0].layers, 1)
+    names = [wrap(f"{number}  {layer}", 2.2, font) for number, layer in layers]
+    longest = max(inches(line, font) for name in names for line in name.split("\n"))
+    upright = len(names) * (longest + 0.1) > PAGE_WIDTH - 2
+    figure, axes = panels(len(group), columns=1, sharex=True)
+    figure.set_size_inches(PAGE_WIDTH, 1.3 * len(group) + 0.4 + (longest if upright else 0))
+    for ax, view in zip(axes, group, strict=True):
+        _panel(ax, shown, view)
+        ax.set_xlabel("")
+    places = range(1, len(names) + 1)
+    stride = -(-len(names) // MOST_NAMES)  # More never fit, and each tick takes time.
+    axes[-1].set_xticks(places[::stride], names[::stride])
+    axes[-1].set_xlim(0.5, len(names) + 0.5)
+    axes[-1].tick_params("x", labelrotation=90 if upright else 0, labelsize=font.get_size())
     legend(figure)
     return figure
 
 
 def ridges(shown: Arms) -> Figure:
-    """The input of the last hidden non-linearity through training, for each arm's first seed."""
+    """The last hidden layer's output through training, for each arm's first seed."""
     titles = [with_outcome(label, arm[:1]) for label, arm in shown.items()]
     figure, axes = panels(titles, columns=3, x="pre-activation", y="step")
     for ax, (run, *_) in zip(axes, shown.values(), strict=True):
-        layer = run.layers[max(len(run.layers) - 2, 0)]
         parts = ("histogram", "low", "high")
-        counts, low, high = (run.series(f"activations/{part}").sel(layer=layer) for part in parts)
-        ridge(ax, counts, low, high)
+        counts, low, high = (run.series(f"activations/{part}") for part in parts)
+        measured = np.flatnonzero(np.isfinite(low.values).any(0))
+        layer = max(measured[measured < len(run.layers) - 1], default=len(run.layers) - 1)
+        ridge(ax, counts[:, layer], low[:, layer], high[:, layer])
+        if run.config.model.name:
+            ax.set_xlabel(f"output of {run.layers[layer]}")
     return figure
 
 
-def _choose_scales(ax: Axes, view: View) -> None:
+def _panel(ax: Axes, shown: Arms, view: View) -> None:
+    having = _those(shown, view.applies_to)
+    bands(ax, having, view, colour=colours(shown), linewidth=0.9)
+    for curve in ax.lines if view.axis != "step" else ():  # Markers show a value between gaps.
+        is_crowded = len(np.asarray(curve.get_xdata())) > MANY_MARKERS
+        curve.set(marker="o", markersize=1.2 if is_crowded else 2.5)
+    ax.set(xlabel=AXIS_LABELS.get(view.axis, view.axis), ylabel=view.quantity)
     low, high = ax.dataLim.intervaly
     if 0 < 30 * low < high and not view.series.endswith("accuracy"):
         log_scale(ax)
     if view.axis == "size":
         ax.set_xscale("log")
+    if any(_has_gaps(run, view) for run in _runs(having)):
+        ax.margins(y=0.2)  # Room for the note.
+        note(ax, "NaN values are left out")
 
 
-def _has_gaps(shown: Arms, name: str) -> bool:
+def _has_gaps(run: Run, view: View) -> bool:
     """Such as the cosine of a gradient that is exactly 0. Series by unit are padded with NaN."""
-    sound = (
-        run for arm in _having(shown, name).values() for run in arm if run.status != "diverged"
-    )
-    series = (run.series(name) for run in sound)
-    return any("unit" not in values.dims and np.isnan(values.values).any() for values in series)
+    if run.status == "diverged" or "unit" in view.axes:
+        return False
+    return bool(np.isnan(run.series(view.series).values).any())
 
 
-def _having(every: Arms, series: str) -> Arms:
-    found = {k: Runs(run for run in arm if series in run.series_names) for k, arm in every.items()}
+def _results(runs: Runs) -> list[str]:
+    """The series that best say how the runs ended: the loss, and one on held-out data."""
+    scalars = {
+        name: None for run in runs for name in run.series_names if len(axes_of(run, name)) == 1
+    }
+    held_out = [name for name in scalars if name.startswith(HELD_OUT)]
+    best = sorted(held_out, key=lambda name: not name.endswith("accuracy"))[:1]
+    return ["train/loss", *best] if "train/loss" in scalars else best or [*scalars][:1]
+
+
+def _runs(every: Arms) -> Runs:
+    return Runs(run for arm in every.values() for run in arm)
+
+
+def _those(every: Arms, wanted: Callable[[Run], bool]) -> Arms:
+    found = {label: Runs(filter(wanted, arm)) for label, arm in every.items()}
     return {label: arm for label, arm in found.items() if arm}
 
 
-def _views(runs: Runs) -> dict[str, list[View]]:
-    """The panels of each figure: one of the learning curves, and one for each probe."""
-    stored = {name: run for run in runs for name in run.series_names}
-    figures = {"curves": [View(name, "step", CURVES[name]) for name in CURVES if name in stored]}
-    for name, run in sorted(stored.items(), key=lambda item: -item[1].series(item[0]).ndim):
-        if name in CURVES or name.startswith(SUPPORTING):
-            continue
-        _, *others = map(str, run.series(name).dims)
-        if len(others) > 1 and set(others) != {"layer", "unit"}:
-            continue  # A histogram or a surface, which no curve can stand for.
-        probe, _, key = name.partition("/")
-        quantity = QUANTITIES.get(name, key.replace("_", " "))
-        views = figures.setdefault(probe, [])
-        views.append(View(name, "step", quantity, f"mean over {others[0]}s" if others else ""))
-        views += [View(name, axis, quantity, "mean over steps") for axis in others[:1]]
-    return {name: views for name, views in figures.items() if views}
+def _lots(items: Sequence[T], most: int) -> list[list[T]]:
+    return [list(items[start : start + most]) for start in range(0, len(items), most)]
 
 
-def _pages(runs: Runs) -> list[Runs]:
+def _pages(every: Arms) -> list[Arms]:
     """No more arms in a figure than there are colours, with related arms kept together."""
-    if len(arms(runs)) <= len(PALETTE):
-        return [runs]
-    pages: list[Runs] = []
-    for _, group in split(runs, differences(runs)[:1]):
-        for page in _pages(group):
-            if pages and len(arms(joined := Runs([*pages[-1], *page]))) <= len(PALETTE):
-                pages[-1] = joined
+    labels = {arm[0]: label for label, arm in every.items()}
+    firsts = Runs(labels)
+    if len(every) <= len(PALETTE) or not (paths := differences(firsts)):
+        return [dict(lot) for lot in _lots(list(every.items()), len(PALETTE))]
+    pages: list[Arms] = []
+    for group in firsts.by(paths[0]).values():
+        for page in _pages({labels[run]: every[labels[run]] for run in group}):
+            if pages and len(pages[-1]) + len(page) <= len(PALETTE):
+                pages[-1] = {**pages[-1], **page}
             else:
                 pages.append(page)
     return pages

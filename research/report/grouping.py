@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,8 @@ def describe(values: Mapping[str, Any]) -> str:
     words = []
     for path, value in values.items():
         field, word = path.rpartition(".")[2], text(value)
+        if path == "model.name" and not value:
+            word = "built-in net"
         words.append(word if isinstance(value, str) and word != "none" else f"{field}={word}")
     return ", ".join(words)
 
@@ -54,25 +57,38 @@ def differences(runs: Runs) -> list[str]:
 def arms(runs: Runs, *, named_by: str | None = None) -> dict[str, Runs]:
     """Every arm, by a label that tells it from the others, and starts with the field `named_by`."""
     labelled: dict[str, Runs] = {}
-    groups = split(runs, [named_by] if named_by else [])
-    for values, arm in (found for known, group in groups for found in _arms(group, known)):
+    groups, paths = split(runs, [named_by] if named_by else []), differences(runs)
+    for values, arm in (found for known, group in groups for found in _arms(group, known, paths)):
         label = describe(values) or "all runs"
         labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = arm
     return labelled
 
 
-def _arms(runs: Runs, known: dict[str, Any]) -> list[tuple[dict[str, Any], Runs]]:
+def _arms(
+    runs: Runs, known: dict[str, Any], paths: list[str]
+) -> Iterator[tuple[dict[str, Any], Runs]]:
     # One field at a time, so that a field which only follows from another stays out of the label.
-    paths = differences(runs)
-    if not paths:
-        return [(known, runs)] if runs else []
-    groups = split(runs, paths[:1])
-    return [arm for values, group in groups for arm in _arms(group, known | values)]
+    for i, path in enumerate(paths):
+        if len(groups := split(runs, [path])) > 1:
+            for values, group in groups:
+                yield from _arms(group, known | values, paths[i + 1 :])
+            return
+    # A config may come twice, as when a loop is recorded again. Those are not seeds of one arm.
+    seen, repeats = Counter[int](), dict[int, list[Run]]()
+    for run in runs:
+        seen[run.config.seed] += 1
+        repeats.setdefault(seen[run.config.seed], []).append(run)
+    yield from ((known, Runs(arm)) for arm in repeats.values())
 
 
 def failures(runs: Runs) -> int:
-    """How many did not converge. An unfinished run still may."""
-    return sum(run.status != "unfinished" and not run.converged for run in runs)
+    """How many did not converge. An unfinished run still may, and one with no loss cannot tell."""
+    judged = (run for run in runs if run.status == "diverged" or _has_ended(run, "train/loss"))
+    return sum(not run.converged for run in judged)
+
+
+def _has_ended(run: Run, series: str) -> bool:
+    return run.status == "finished" and series in run.series_names
 
 
 def with_outcome(label: str, runs: Runs) -> str:
@@ -108,11 +124,13 @@ def summary_table(runs: Runs) -> pd.DataFrame:
     return table.drop(columns=[c for c, v in unused.items() if rows and (table[c] == v).all()])
 
 
-def _final(arm: Runs, name: str) -> str:
-    def has_ended(run: Run) -> bool:
-        return run.status == "finished" and name in run.series_names
+def final_values(arm: Runs, series: str) -> list[float]:
+    """One for each seed that finished."""
+    return [run.final(series) for run in arm if _has_ended(run, series)]
 
-    values = np.array([run.final(name) for run in arm if has_ended(run)])
+
+def _final(arm: Runs, name: str) -> str:
+    values = np.array(final_values(arm, name))
     if not len(values):
         return "diverged" if name == "train/loss" and failures(arm) else ""
     mean, spread = values.mean(), values.std(ddof=1) if len(values) > 1 else math.nan

@@ -12,12 +12,14 @@ from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
+from research.report.fonts import inches
 from research.report.grouping import NOT_CONVERGED, text, with_outcome
-from research.report.points import record, thin
-from research.report.style import PALETTE, colours, note, shades
+from research.report.points import name_places, record, thin
+from research.report.style import PALETTE, colours, note, shades, small_font
 from research.store.runs import Run, Runs, one_arm
 
 Measure = str | Callable[[Run], xr.DataArray]  # A series' name, or a run's curve over one axis.
+LAYER_NAME = "layer_name"  # A coordinate of a curve over numbered layers, which the CSV keeps.
 
 
 def line(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
@@ -77,13 +79,24 @@ def bands(
             **style,
         }
         if sound := [curve(run) for run in one_arm(runs) if run.status != "diverged"]:
-            table = pd.concat([seed.to_pandas() for seed in sound], axis=1, sort=False)
-            band(ax, table.index, table.to_numpy().T, **look)
+            drawn = band(ax, *_aligned(sound), **look)
+            if (names := sound[0].coords.get(LAYER_NAME)) is not None:
+                name_places(drawn, dict(enumerate(names.values, 1)))
         else:
             line(ax, [], [], **look | {"linestyle": ":"})
     alone = not np.isfinite(ax.dataLim.y1)
     for arm, run in diverged:
         _runaway(ax, curve(run), colour[arm], f"{text(arm)}, seed {run.config.seed}", alone)
+
+
+def _aligned(curves: list[xr.DataArray]) -> tuple[pd.Index, np.ndarray]:
+    """Every x, and (curve, x) values that are NaN where a curve has no such x."""
+    first, *others = places = [curve.get_index(curve.dims[0]) for curve in curves]
+    if all(first.equals(other) for other in others):
+        return first, np.stack([curve.values for curve in curves])
+    columns = [pd.Series(_finite(curve), x) for curve, x in zip(curves, places, strict=True)]
+    table = pd.concat(columns, axis=1, sort=pd.api.types.is_numeric_dtype(first))
+    return table.index, table.to_numpy().T
 
 
 def _runaway(ax: Axes, curve: xr.DataArray, colour: str, name: str, alone: bool) -> None:
@@ -140,7 +153,7 @@ def ridge(
 ) -> None:
     """(step, bin) histograms, whose bins run from `low` to `high`, with the first at the back."""
     low, high = _finite(low), _finite(high)
-    usable = np.flatnonzero(~np.isnan(low + high))
+    usable = np.flatnonzero(~np.isnan(low + high + _finite(counts).sum(1)))
     if not len(usable):
         return note(ax, "no finite values")
     picked = usable[np.unique(np.linspace(0, len(usable) - 1, rows).round().astype(int))]
@@ -182,7 +195,8 @@ def heat_map(
         look = {"color": "white" if dark else "black", "size": 6.5 if absent else 7.5}
         ax.text(column + 0.5, row + 0.5, words, look, ha="center", va="center", in_layout=False)
     rows, columns = [text(name) for name in table.index], [text(name) for name in table.columns]
-    slanted = len(columns) * max(map(len, columns)) > 56
+    widest = max(inches(name, small_font()) for name in columns)
+    slanted = len(columns) * widest > ax.figure.bbox.width / ax.figure.dpi - 2.3
     slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if slanted else {}
     ax.set_xticks(np.arange(len(columns)) + 0.5, columns, **slant)
     ax.set_yticks(np.arange(len(rows)) + 0.5, rows)

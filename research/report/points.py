@@ -16,11 +16,17 @@ from matplotlib.lines import Line2D
 
 MOST_POINTS = 600  # Of one curve.
 _recorded: weakref.WeakKeyDictionary[Artist, dict[str, Any]] = weakref.WeakKeyDictionary()
+_names: weakref.WeakKeyDictionary[Artist, dict[int, str]] = weakref.WeakKeyDictionary()
 
 
 def record(artist: Artist, **columns: Any) -> None:
     """States an artist's rows in the CSV. Plain lines, dots, bars and images need no such call."""
     _recorded[artist] = columns
+
+
+def name_places(artist: Artist, names: dict[int, str]) -> None:
+    """Gives the CSV a column that says what each x of the artist stands for."""
+    _names[artist] = names
 
 
 def thin(*curves: np.ndarray, most: int = MOST_POINTS) -> np.ndarray:
@@ -66,6 +72,8 @@ def _drawn(ax: Axes) -> list[dict[str, Any]]:
     for artist in [*ax.lines, *ax.collections, *ax.images, *ax.patches]:
         if columns := _recorded.get(artist) or _read(artist, ax):
             found.append({"series": _label(artist), **columns})
+            if artist in _names:
+                found[-1]["name"] = [_names[artist].get(x) for x in columns["x"]]
     for bars in ax.containers:
         if isinstance(bars, BarContainer):
             upright = bars.orientation == "vertical"

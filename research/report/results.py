@@ -58,9 +58,11 @@ class _Unfinished(Run):
         vars(self).update(vars(run))
 
     def _refuse(self, name: str) -> NoReturn:
+        at = f"at step {self.step:,} of {self.config.train.steps:,}"
+        if self.error:
+            raise MissingRuns(f"The run {self.path.name} raised an error {at}: {self.error}")
         raise MissingRuns(
-            f"The run {self.path.name} is unfinished, at step {self.step:,} of "
-            f"{self.config.train.steps:,}. Launch again to finish it."
+            f"The run {self.path.name} is unfinished, {at}. Launch again to finish it."
         )
 
     final = series = weights = _refuse
@@ -113,11 +115,12 @@ class Analyst:
         return Judged(id, claim, inconclusive(found) if isinstance(found, str) else found)
 
     def _save_figure(self, shown: Shown, figure: Figure) -> None:
-        finish(_expect(Figure, figure))
+        drawn = points(_expect(Figure, figure))  # While its labels are still whole.
+        finish(figure)
         png, pdf, csv = (self.files.path(f"{shown.stem}.{kind}") for kind in ("png", "pdf", "csv"))
         figure.savefig(png)
         figure.savefig(pdf, metadata={"Title": shown.exhibit.title, "CreationDate": None})
-        write_csv(csv, points(figure))
+        write_csv(csv, drawn)
         shown.png = base64.b64encode(png.read_bytes()).decode()
         shown.inches, shown.formats = tuple(figure.get_size_inches()), ("pdf", "png", "csv")
 

@@ -3,21 +3,23 @@
 import contextlib
 import functools
 import math
-import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-from matplotlib import font_manager, rcsetup, ticker
+from matplotlib import rcsetup, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 
 from research.errors import MissingRuns
+from research.report.fitting import NOTE, lay_out, wrap
+from research.report.fonts import families, inches
 from research.report.grouping import NOT_CONVERGED, without_outcome
 
 PAGE_WIDTH = 7.0  # Inches.
@@ -29,7 +31,6 @@ _FAMILIES = (
     ("glorot", "zeros", "he", "orthogonal", "uniform", "scaled_orthogonal", "lsuv", "normal"),
 )
 _OWN_COLOUR = {name: PALETTE[i] for family in _FAMILIES for i, name in enumerate(family)}
-_FALLBACK_FONTS = ("NanumGothic", "Malgun Gothic", "AppleGothic", "Noto Sans CJK JP")
 _SUPERSCRIPT = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -41,10 +42,9 @@ def paper_style() -> contextlib.AbstractContextManager[None]:
 @functools.cache
 def _settings() -> Any:
     sheet = Path(__file__).with_name("paper.mplstyle")
-    installed = set(font_manager.get_font_names())
     return {
         **mpl.rc_params_from_file(sheet, use_default_template=False),
-        "font.family": ["DejaVu Sans", *(font for font in _FALLBACK_FONTS if font in installed)],
+        "font.family": families(),
         "axes.prop_cycle": rcsetup.cycler(color=PALETTE),
     }
 
@@ -65,9 +65,9 @@ def shades(count: int) -> list[str]:
     return [to_hex(shade) for shade in mpl.colormaps["viridis"](np.linspace(0, 0.88, count))]
 
 
-def wrap(label: str, width: int) -> str:
-    """Breaks a label into lines, and keeps the breaks that it has."""
-    return "\n".join(textwrap.fill(line, width) for line in label.split("\n"))
+def small_font() -> FontProperties:
+    """That of legends and tick labels."""
+    return FontProperties(size=mpl.rcParams["legend.fontsize"])
 
 
 def panels(
@@ -100,7 +100,7 @@ def panels(
     for spare in axes[len(titles) :]:
         spare.remove()
     for i, (ax, title) in enumerate(zip(axes, titles, strict=False)):
-        ax.set_title(wrap(title, 84 // columns))
+        ax.set_title(title)
         if i % columns == 0:
             ax.set_ylabel(y)
         if i + columns >= len(titles):
@@ -115,14 +115,14 @@ def legend(figure: Figure, title: str | None = None) -> None:
     for ax in figure.axes:
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
             found.setdefault(without_outcome(label), {}).setdefault(label, handle)
-    entries = {}
+    entries, font = {}, small_font()
     for arm, handles in found.items():  # An arm may converge in one panel, and not in another.
         label = next(iter(handles)) if len(handles) == 1 else f"{arm} (some {NOT_CONVERGED})"
-        entries[wrap(label, 76)] = next(iter(handles.values()))
+        entries[wrap(label, figure.get_figwidth() - 1, font)] = next(iter(handles.values()))
     if not entries:
         return
-    longest = max(len(line) for label in entries for line in label.split("\n"))
-    fit = max(1, int(figure.get_figwidth() / (0.45 + 0.056 * longest)))
+    longest = max(inches(line, font) for label in entries for line in label.split("\n"))
+    fit = max(1, int(figure.get_figwidth() / (0.45 + longest)))
     rows = math.ceil(len(entries) / fit)
     lines = rows * max(label.count("\n") + 1 for label in entries) + bool(title)
     figure.set_figheight(figure.get_figheight() + 0.16 * lines)
@@ -134,7 +134,7 @@ def note(ax: Axes, text: str, *, y: float = 0.97) -> None:
     """A remark inside a panel, on the left, at height `y` from 0 to 1."""
     backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1.5}
     remark = ax.text(0.06, y, text, transform=ax.transAxes, va="top", size=7.5, bbox=backing)
-    remark.set_in_layout(False)
+    remark.set(in_layout=False, label=NOTE)
 
 
 def log_scale(*axes: Axes) -> None:
@@ -145,14 +145,12 @@ def log_scale(*axes: Axes) -> None:
 
 
 def finish(figure: Figure) -> None:
-    """Tidies the ticks and fixes the layout, so that each format is drawn in one pass."""
+    """Tidies the ticks, fits the labels and fixes the layout."""
     for ax in figure.axes:
         for axis in (ax.xaxis, ax.yaxis):
             _tidy_ticks(axis)
     figure.align_ylabels()
-    if engine := figure.get_layout_engine():
-        engine.execute(figure)
-        figure.set_layout_engine(None)
+    lay_out(figure)
 
 
 def _tidy_ticks(axis: Axis) -> None:
@@ -169,7 +167,8 @@ def _tidy_ticks(axis: Axis) -> None:
             )
     elif type(locator := axis.get_major_locator()) is ticker.AutoLocator:
         counts = axis.get_label_text().partition(",")[0] in ("step", "layer")
-        locator.set_params(nbins=4 if axis is axis.axes.xaxis else 5, integer=counts)
+        bins = 4 if axis is axis.axes.xaxis else 5
+        locator.set_params(nbins=bins, integer=counts, min_n_ticks=1 if counts else 2)
         extreme = not 1e-4 < max(-low, high) < 1e6
         if extreme and type(axis.get_major_formatter()) is ticker.ScalarFormatter:
             # Matplotlib would print a common factor above the axis, where the title is.

@@ -1,34 +1,23 @@
 """From the studies of a launch to report.html, claims.json, figures/ and tensorboard/."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 
+from research.report.chapter import Chapter, Section
 from research.report.comparison import comparison
 from research.report.events import write_events
 from research.report.evidence import inconclusive
-from research.report.files import EVENTS, Files
-from research.report.grouping import arms, describe, failures, split
+from research.report.files import EVENTS, FIGURES, Files, write_csv
+from research.report.grouping import arms, describe, split
+from research.report.health import diagnoses, findings_table, raised
 from research.report.results import Analyst, Results, finished_only
 from research.report.study import Study
-from research.store.runs import Runs
-
-
-@dataclass(frozen=True)
-class Section:
-    name: str
-    study: Study | None  # None gets the generic comparison.
-    runs: Runs
-    scale: str
-    overrides: list[str]  # The user's flags, as text.
-    swept: list[str]  # The full paths that the user swept.
-    missing: int = 0  # Runs of the launch that were never started, or are damaged.
 
 
 @dataclass(frozen=True)
@@ -38,50 +27,9 @@ class Report:
     errors: list[str]  # One line for each figure, table or claim whose code raised.
 
 
-class Chapter(NamedTuple):
-    section: Section
-    results: list[Results]
-
-    @property
-    def title(self) -> str:
-        return self.section.study.title if self.section.study else self.section.name
-
-    @property
-    def question(self) -> str:
-        return self.results[0].study.question if self.results else "No runs are stored."
-
-    @property
-    def verdicts(self) -> Counter[str]:
-        return Counter(j.evidence.verdict for part in self.results for j in part.claims)
-
-    @property
-    def facts(self) -> dict[str, list[str]]:
-        """What the results stand on."""
-        runs = self.section.runs
-        data = {(run.data.name, run.data.examples, run.data.credit): None for run in runs}
-        counts = {
-            "in all": len(runs),
-            "did not converge": failures(runs),
-            "unfinished": sum(run.status == "unfinished" for run in runs),
-            "more missing": self.section.missing,
-        }
-        steps = sorted({run.config.train.steps for run in runs})
-        return {
-            "Scale": [self.section.scale],
-            "Data": [f"{name}, {n:,} training examples. {credit}" for name, n, credit in data],
-            "Runs": [", ".join(f"{n:,} {what}" for what, n in counts.items() if n) or "none"],
-            "Steps": [" or ".join(f"{n:,}" for n in steps)],
-            "Overrides": self.section.overrides or ["none"],
-        }
-
-
 def write_report(workdir: Path, sections: Sequence[Section]) -> Report:
     analyst = Analyst(Files(workdir))
-    chapters = [Chapter(section, _analyse(section, analyst)) for section in sections]
-    for section in sections:
-        for label, (run, *_) in arms(section.runs).items():
-            folder = analyst.files.stem(EVENTS, section.name, label)
-            analyst.attempt(folder, partial(write_events, analyst.files, folder, run))
+    chapters = [_chapter(section, analyst) for section in sections]
     analyst.files.remove_stale()
 
     claims = [record for chapter in chapters for record in _records(chapter)]
@@ -95,6 +43,19 @@ def withdraw_report(workdir: Path) -> None:
     """Removes the verdicts of an earlier launch, which would pass for those of the next."""
     for name in ("report.html", "claims.json"):
         (workdir / name).unlink(missing_ok=True)
+
+
+def _chapter(section: Section, analyst: Analyst) -> Chapter:
+    files, every = analyst.files, arms(section.runs)
+    results = _analyse(section, analyst)
+    for label, (run, *_) in every.items():
+        folder = files.stem(EVENTS, section.name, label)
+        analyst.attempt(folder, partial(write_events, files, folder, run))
+    findings_file = ""
+    if diagnosed := diagnoses(every):
+        findings_file = f"{files.stem(FIGURES, section.name, 'findings')}.csv"
+        write_csv(files.path(findings_file), findings_table(diagnosed))
+    return Chapter(section, results, raised(every), diagnosed, findings_file)
 
 
 def _analyse(section: Section, analyst: Analyst) -> list[Results]:

@@ -1,0 +1,89 @@
+"""Which panels a set of runs calls for, whatever their series and layers are named."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from research.report.parts import LAYER_NAME
+from research.store.runs import Run, Runs
+
+CURVES = {
+    "train/loss": "training loss",
+    "test/loss": "test loss",
+    "train/accuracy": "training accuracy",
+    "test/accuracy": "test accuracy",
+}
+QUANTITIES = {
+    "drift/l2": "l2 distance",
+    "activations/dead": "share dead",
+    "activations/saturated": "share saturated",
+    "sharpness/value": "top eigenvalue",
+}
+HISTOGRAM = "activations/histogram"
+# These place other series on their axes, or repeat them for single units.
+SUPPORTING = (
+    "layer_stats/units",
+    "step_sweep/step_size",
+    "sharpness/converged",
+    "activations/low",
+    "activations/high",
+    "activations/unit_",
+    "activations/next_unit_",
+)
+_PLURALS = {"layer": "layers", "size": "sizes", "unit": "units", "step": "steps"}
+
+
+@dataclass(frozen=True)
+class View:
+    """One panel: a series along one of its axes, averaged over the others."""
+
+    series: str
+    axes: tuple[str, ...]  # All of the series'. Another run may have others under the same name.
+    axis: str
+    quantity: str
+
+    @property
+    def title(self) -> str:
+        others = [_PLURALS.get(axis, axis) for axis in self.axes if axis != self.axis]
+        return f"mean over {' and '.join(others)}" if others else ""
+
+    def applies_to(self, run: Run) -> bool:
+        return self.series in run.series_names and axes_of(run, self.series) == self.axes
+
+    def __call__(self, run: Run) -> xr.DataArray:
+        series = run.series(self.series)
+        if series.ndim == 1:
+            return series
+        # In NumPy, since xarray's overhead is most of a large sweep's drawing.
+        values = series.values.astype(float)
+        finite = np.isfinite(values)
+        others = tuple(i for i, dim in enumerate(series.dims) if dim != self.axis)
+        with np.errstate(invalid="ignore"):
+            mean = values.sum(others, where=finite) / finite.sum(others)
+        places = np.arange(1, len(mean) + 1) if self.axis == "layer" else series[self.axis].values
+        curve = xr.DataArray(mean, {self.axis: places}, [self.axis])
+        if self.axis == "layer" and run.config.model.name:
+            curve.coords[LAYER_NAME] = "layer", run.layers
+        return curve
+
+
+def axes_of(run: Run, series: str) -> tuple[str, ...]:
+    """Without reading its values."""
+    return ("step", *run.folder.tracks(run.member)[series]["dims"])
+
+
+def views(runs: Runs) -> dict[str, list[View]]:
+    """The learning curves, then the panels of each probe or prefix; "" for series with none."""
+    stored = {(name, axes_of(run, name)): None for run in runs for name in run.series_names}
+    curves = [name for name in CURVES if (name, ("step",)) in stored]
+    groups = {"curves": [View(name, ("step",), "step", CURVES[name]) for name in curves]}
+    for name, axes in sorted(stored, key=lambda found: -len(found[1])):
+        if name in curves or name.startswith(SUPPORTING):
+            continue
+        if len(axes) > 2 and set(axes) != {"step", "layer", "unit"}:
+            continue  # A histogram or a surface, which no curve can stand for.
+        prefix, _, key = name.partition("/") if "/" in name else ("", "", name)
+        quantity = QUANTITIES.get(name, key.replace("_", " "))
+        groups.setdefault(prefix, []).extend(View(name, axes, axis, quantity) for axis in axes[:2])
+    return {prefix: group for prefix, group in groups.items() if group}
