@@ -1,4 +1,4 @@
-"""The half that played no part in choosing the thresholds: 16 healthy models and 2 of each fault."""
+"""The half that played no part in choosing the thresholds: 16 healthy, and 2 of each fault."""
 
 import jax.numpy as jnp
 import numpy as np

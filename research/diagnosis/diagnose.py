@@ -1,0 +1,139 @@
+"""`diagnose`: from a model, a loss and a batch to findings."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import linen, nnx
+
+from research.diagnosis import gradient_rules, unit_rules
+from research.diagnosis.finding import Finding, listing
+from research.diagnosis.non_finite import non_finite
+from research.diagnosis.passes import Pass, passes
+from research.diagnosis.readings import Reading, is_finite, read, wake
+from research.diagnosis.result import Diagnosis, rows
+from research.diagnosis.trial import Optimizer, step_too_large
+from research.errors import InputError
+from research.objective import Objective, pure
+from research.probes.chunks import is_traced
+from research.probes.layers import Layers
+
+
+def diagnose(
+    model: Any,
+    loss_fn: Callable[..., Any],
+    batch: Any = None,
+    learning_rate: float | None = None,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    layers: Layers | None = None,
+) -> Diagnosis:
+    """Looks for the reasons why a network does not train, and leaves it as it was.
+
+    >>> loss = lambda w, x: ((jax.nn.sigmoid(x @ w["hidden"]) @ w["head"] - x) ** 2).mean()
+    >>> zeros = {"hidden": np.zeros((2, 8)), "head": np.zeros((8, 2))}
+    >>> [found[:2] for found in diagnose(zeros, loss, np.eye(2)).findings]
+    [('symmetric_units', 'hidden')]
+
+    Args:
+      model: An NNX module, a bound Linen module, or a pytree of arrays.
+      loss_fn: `loss_fn(model, batch)`, or `loss_fn(model)` with no batch. Called again with the
+        same function, a batch and the same shapes, `diagnose` neither traces nor compiles.
+      learning_rate: Also try a few steps of plain gradient descent at this rate.
+      optimizer: Or try them with this optax optimizer, from a fresh state.
+      layers: The layers to report on, as for the probes.
+    """
+    if not callable(loss_fn) or isinstance(loss_fn, nnx.Module | linen.Module):
+        raise InputError(
+            f"loss_fn must be a function, not {type(loss_fn).__name__}. "
+            "The order is diagnose(model, loss_fn, batch)."
+        )
+    stepper = _optimizer(learning_rate, optimizer)
+    objective = pure(loss_fn, model, batch)
+    _check(objective, layers)
+    at = passes(objective, layers)
+    leaves, structure = jax.tree.flatten(objective.params)
+    with np.errstate(all="ignore"):  # Overflows are what is being looked for.
+        first = at([np.asarray(leaf) for leaf in leaves])
+        readings, notes = read(first), _unseen(first)
+        findings: list[Finding | None]
+        if is_finite(first):
+            awake, woken = wake(first, at)
+            findings = _findings(readings, first, awake)
+            if woken:
+                notes.append(
+                    "Gradients were judged after a small step of the all-zero "
+                    f"{listing(first.anatomy.paths[leaf] for leaf in woken)}. "
+                    "The table shows the model before that step."
+                )
+            if stepper is not None:
+                findings.append(step_too_large(first, at, stepper, structure))
+        else:
+            findings = [non_finite(readings, first, batch)]
+        table = rows(readings, first)
+    return Diagnosis(list(filter(None, findings)), notes, float(first.captured.loss), table)
+
+
+def _findings(readings: Sequence[Reading], first: Pass, awake: Pass) -> list[Finding | None]:
+    later = readings if awake is first else read(awake)
+    symmetric = unit_rules.symmetric_units(readings, later, first.leaves)
+    dead, saturated = unit_rules.dead_units(readings), unit_rules.saturated_units(readings)
+    exploding = gradient_rules.exploding_gradient(later, float(awake.captured.loss))
+    # In a net of zeros, the sizes of the gradients are those of the waking steps.
+    all_zeros = symmetric is not None and awake is not first
+    vanishing = None if all_zeros else gradient_rules.vanishing_gradient(later, awake)
+    explained = [name for found in (dead, saturated, vanishing) if found for name in found.layers]
+    absent = gradient_rules.no_gradient(later, awake, explained)
+    return [symmetric, dead, saturated, exploding, vanishing, absent]
+
+
+def _unseen(done: Pass) -> list[str]:
+    anatomy = done.anatomy
+    seen = {leaf for role in anatomy.roles for leaf in role.weights.leaves}
+    unseen = [
+        name
+        for name, leaves in anatomy.layers.items()
+        if seen.isdisjoint(leaves) and not (anatomy.used and anatomy.used.isdisjoint(leaves))
+    ]
+    if not unseen:
+        return []
+    return [
+        f"No output was found for {listing(unseen)}, so only the weights and their gradients were "
+        "checked there. Long scans, lax.cond and custom derivatives hide the layers inside them."
+    ]
+
+
+def _optimizer(learning_rate: Any, optimizer: Any) -> Optimizer | None:
+    if learning_rate is not None and optimizer is not None:
+        raise InputError("Pass learning_rate or optimizer, not both: an optimizer has its rate.")
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise InputError(
+            f"optimizer must be an optax optimizer, not {type(optimizer).__name__}. "
+            "Pass one such as optax.adam(1e-3), or the .tx of an nnx.Optimizer or a TrainState."
+        )
+    if learning_rate is None:
+        return optimizer
+    try:
+        rate = float(learning_rate)
+    except (TypeError, ValueError):
+        rate = math.nan
+    if not 0 < rate < math.inf:
+        shown = "a function" if callable(learning_rate) else f"{learning_rate!r:.40}"
+        raise InputError(
+            f"learning_rate must be a positive number, not {shown}. "
+            "For a schedule or another optimizer, pass optimizer=."
+        )
+    return rate
+
+
+def _check(objective: Objective, layers: Layers | None) -> None:
+    if any(map(is_traced, jax.tree.leaves(objective[1:]))):
+        raise InputError("diagnose reads values and writes words. Call it outside jax.jit.")
+    sizes = [np.size(leaf) for leaf in objective.batch.examples if getattr(leaf, "ndim", 0)]
+    if sizes and not any(sizes):
+        raise InputError("The batch is empty. Pass one with examples, best 16 or more.")
+    if layers is not None and (isinstance(layers, str) or not layers):
+        raise InputError(f'layers must list paths, as ["stem", "head"] does, not be {layers!r}.')

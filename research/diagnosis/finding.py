@@ -1,0 +1,40 @@
+"""A fault, in words."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+KINDS = (
+    "non_finite",
+    "symmetric_units",
+    "dead_units",
+    "saturated_units",
+    "exploding_gradient",
+    "vanishing_gradient",
+    "no_gradient",
+    "step_too_large",
+)
+MOST_LISTED = 4
+
+
+class Finding(NamedTuple):
+    kind: str  # One of `KINDS`.
+    layer: str  # The first layer at fault.
+    message: str  # The evidence, then a remedy.
+    layers: tuple[str, ...]  # Every layer with this fault, `layer` first.
+
+    def __str__(self) -> str:
+        return f"{self.kind} in {self.layer}: {self.message}"
+
+
+def finding(kind: str, layers: Iterable[str], evidence: str, remedy: str) -> Finding:
+    """One finding for all the layers that share a fault. The evidence is about the first."""
+    first, *others = dict.fromkeys(layers)
+    also = f" Also in {listing(others)}." if others else ""
+    return Finding(kind, first, f"{evidence}{also} {remedy}", (first, *others))
+
+
+def listing(names: Iterable[str]) -> str:
+    shown = list(dict.fromkeys(names))
+    if len(shown) > MOST_LISTED:
+        shown[MOST_LISTED - 1 :] = [f"{len(shown) - MOST_LISTED + 1} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

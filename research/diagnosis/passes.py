@@ -1,0 +1,109 @@
+"""The one compiled program of a diagnosis, and its results as NumPy arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from research.objective import Objective
+from research.probes.capture import Captured, capture
+from research.probes.common import Loss, bind, full_precision
+from research.probes.graph import trace
+from research.probes.layers import Layers, layer_groups, leaf_paths
+from research.probes.sites import Role, find_sites
+
+Leaves = Sequence[np.ndarray]
+Stated = tuple[tuple[str, tuple[int, ...]], ...]
+
+# The program runs once or a few times, so compiling it well would take longer than it saves.
+QUICK_TO_COMPILE = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+}
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Anatomy:
+    """What tracing learned about a model. `jax.jit` keeps it with the program."""
+
+    layers: dict[str, list[int]]
+    paths: list[str]  # Of each leaf.
+    roles: list[Role]  # Of each site.
+    output_axes: list[tuple[int, ...]]
+    activation_axes: list[tuple[int, ...]]
+    used: frozenset[int]
+    offsets: frozenset[int]
+
+
+class Pass(NamedTuple):
+    leaves: Leaves
+    captured: Captured
+    anatomy: Anatomy
+
+
+def passes(objective: Objective, layers: Layers | None) -> Callable[[Leaves], Pass]:
+    """A forward and a backward pass, as a function of the parameters' leaves."""
+    loss, params, batch = objective
+    stated = None
+    if layers is not None:
+        groups = layer_groups(bind(loss, batch), params, layers)
+        stated = tuple((name, tuple(leaves)) for name, leaves in groups.items())
+    # A loss with no batch may close over other data at the next call, so its program is not kept.
+    program = _jit(functools.partial(_measure)) if loss.closes_over_data else _kept()
+    structure = jax.tree.structure(params)
+
+    def at(leaves: Leaves) -> Pass:
+        with full_precision():
+            anatomy, captured = program(loss, stated, structure.unflatten(leaves), batch)
+        return Pass(leaves, jax.tree.map(np.asarray, captured), anatomy)
+
+    return at
+
+
+def _measure(
+    loss: Loss, stated: Stated | None, params: PyTree, batch: Any
+) -> tuple[Anatomy, Captured]:
+    objective = bind(loss, batch)
+    layers = {k: list(v) for k, v in stated} if stated else layer_groups(objective, params)
+    graph = trace(objective, params)
+    layout = find_sites(graph, layers)
+    anatomy = Anatomy(
+        layers,
+        leaf_paths(params),
+        [site.role for site in layout.sites],
+        [site.output.axes for site in layout.sites],
+        [site.activation.input.axes if site.activation else () for site in layout.sites],
+        layout.used,
+        layout.offsets,
+    )
+    return anatomy, capture(graph, layout, params)
+
+
+@functools.cache
+def _kept() -> Callable[..., Any]:
+    return _jit(_measure)
+
+
+def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function, static_argnums=(0, 1), compiler_options=_compiler_options())
+
+
+@functools.cache
+def _compiler_options() -> dict[str, Any]:
+    """Those of `QUICK_TO_COMPILE` that this version of XLA knows."""
+    if jax.default_backend() != "cpu":
+        return {}
+    lowered, known = jax.jit(lambda: None).lower(), {}
+    for name, value in QUICK_TO_COMPILE.items():
+        try:
+            lowered.compile({name: value})
+        except jax.errors.JaxRuntimeError:
+            continue
+        known[name] = value
+    return known

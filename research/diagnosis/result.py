@@ -1,0 +1,108 @@
+"""A diagnosis, and how it is shown in a terminal and a notebook."""
+
+import dataclasses
+import functools
+import html
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from research.diagnosis.finding import Finding
+from research.diagnosis.passes import Pass
+from research.diagnosis.readings import Reading, norm
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+WIDTH = 100
+
+
+class Row(NamedTuple):
+    layer: str
+    weight_norm: float
+    gradient_norm: float
+    arriving: float = math.nan  # The norm of the gradient at the layer's output.
+    mean: float = math.nan
+    std: float = math.nan
+    units: float = math.nan
+    distinct: float = math.nan
+    dead: float = math.nan
+    saturated: float = math.nan
+
+
+def rows(readings: Sequence[Reading], done: Pass) -> tuple[Row, ...]:
+    """A layer with several outputs shows its last, and its worst shares of stuck units."""
+
+    def row(name: str, leaves: Sequence[int]) -> Row:
+        norms = (norm(tree[i] for i in leaves) for tree in (done.leaves, done.captured.gradients))
+        own = [reading for reading in readings if reading.layer == name]
+        if not own:
+            return Row(name, *norms)
+        last, active = own[-1], [reading for reading in own if not math.isnan(reading.dead)]
+        dead = max((reading.dead for reading in active), default=math.nan)
+        saturated = max((reading.saturated for reading in active), default=math.nan)
+        outputs = last.arriving, last.mean, last.std, last.units, last.distinct
+        return Row(name, *norms, *outputs, dead, saturated)  # type: ignore[call-arg]
+
+    return tuple(row(name, leaves) for name, leaves in done.anatomy.layers.items())
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis:
+    findings: list[Finding]  # At most one of each kind, causes before their effects.
+    notes: list[str]  # What was not checked, or not as it stands.
+    loss: float
+    rows: tuple[Row, ...]
+
+    @functools.cached_property
+    def table(self) -> "pd.DataFrame":
+        """A row for each layer, from the input to the output. NaN is "does not apply"."""
+        import pandas as pd
+
+        return pd.DataFrame(self.rows).set_index("layer")
+
+    def plot(self) -> "Figure":
+        """Gradients, outputs and stuck units against depth, with the layers at fault shaded."""
+        from research.diagnosis.plot import plot
+
+        return plot(self.table, self.findings)
+
+    def __repr__(self) -> str:
+        findings = [
+            f"{found.kind} in {found.layer}\n{_wrapped(found.message, '  ')}"
+            for found in self.findings
+        ]
+        notes = [_wrapped(f"Note: {note}") for note in self.notes]
+        table = "\n".join(line.rstrip() for line in self._cells().to_string().splitlines())
+        return "\n\n".join([table, self._headline(), *findings, *notes])
+
+    def _repr_html_(self) -> str:
+        findings = "".join(
+            "<li><b>{}</b> in <code>{}</code>: {}</li>".format(*map(html.escape, found[:3]))
+            for found in self.findings
+        )
+        notes = "".join(f"<p><i>{html.escape(note)}</i></p>" for note in self.notes)
+        table = self._cells().to_html(escape=True, border=0)
+        return f"<div><p><b>{self._headline()}</b></p><ul>{findings}</ul>{notes}{table}</div>"
+
+    def _headline(self) -> str:
+        count = len(self.findings)
+        return f"Loss {self.loss:.4g}. {count or 'No'} finding{'s' * (count != 1)}."
+
+    def _cells(self) -> "pd.DataFrame":
+        formats = {"units": ".0f", "distinct": ".0f", "dead": ".0%", "saturated": ".0%"}
+
+        def cell(value: float, row: Row, column: str) -> str:
+            absent = column in formats or (math.isnan(row.units) and not column.endswith("norm"))
+            return "-" if math.isnan(value) and absent else f"{value:{formats.get(column, '.3g')}}"
+
+        cells: Any = self.table.astype(object).rename_axis(None)
+        for i, row in enumerate(self.rows):
+            cells.iloc[i] = [cell(getattr(row, column), row, column) for column in cells.columns]
+        return cells
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.indent(textwrap.fill(text, WIDTH - len(indent), break_on_hyphens=False), indent)

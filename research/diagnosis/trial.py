@@ -1,0 +1,111 @@
+"""Whether the step is too large, found by taking steps on a copy of the parameters."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from research.diagnosis.finding import Finding, finding
+from research.diagnosis.gradient_rules import FITTED
+from research.diagnosis.passes import Leaves, Pass
+from research.diagnosis.readings import without_gradient
+
+Optimizer = float | optax.GradientTransformation
+"""A number is the rate of plain gradient descent."""
+
+SMOOTH_STEPS = 8  # A trial ends early if the loss never rises in so many.
+STEPS, LATE_STEPS = 30, 5
+# As shares of the first loss: a peak this far above it, and the fall that must follow.
+RECOVERIES = ((0.0, -0.05), (0.5, 0.2), (10.0, 0.5))
+MOST_TENTHS = 8
+
+
+def step_too_large(
+    first: Pass, at: Callable[[Leaves], Pass], optimizer: Optimizer, structure: Any
+) -> Finding | None:
+    update = _updates(optimizer, first.leaves, structure)
+    done, losses = first, [float(first.captured.loss)]
+    first_update: Leaves = []
+    while len(losses) <= STEPS and math.isfinite(losses[-1]):
+        if len(losses) > SMOOTH_STEPS and max(np.diff(losses)) <= 0:
+            return None
+        step = update(done)
+        first_update = first_update or step
+        done = at(_moved(done.leaves, step))
+        losses.append(float(done.captured.loss))
+    start, peak, late = losses[0], max(losses), float(np.mean(losses[-LATE_STEPS:]))
+    if not math.isfinite(late):
+        course = f"to {losses[-1]} at step {len(losses) - 1}"
+    elif peak - start > FITTED and _went_wrong(start, peak, late, first, done):
+        course = f"up to {peak:.3g}, and leaves it near {late:.3g} after {STEPS} steps"
+    else:
+        return None
+
+    def expected_fall(layer: str) -> float:
+        pairs = ((first.captured.gradients[i], first_update[i]) for i in layers[layer])
+        return -sum(np.vdot(g.astype(np.float64), step.astype(np.float64)) for g, step in pairs)
+
+    layers = first.anatomy.layers
+    plain = isinstance(optimizer, float)
+    method = f"plain gradient descent at rate {optimizer:g}" if plain else "a fresh optimizer"
+    remedy = "Lower the learning rate, or warm it up."
+    for share in _tenths():
+        if float(at(_moved(first.leaves, first_update, share)).captured.loss) < start:
+            smaller = f"rate {share * optimizer:g}" if plain else f"{share:g} times the size"
+            remedy = f"Lower the learning rate: one step at {smaller} lowers the loss."
+            break
+    return finding(
+        "step_too_large",
+        [max(layers, key=expected_fall)],
+        f"On this batch, {method} takes the loss from {start:.3g} {course}. This layer's share of "
+        "the first step matters most.",
+        remedy + " If you use another optimizer, pass it as optimizer=." * plain,
+    )
+
+
+def _went_wrong(start: float, peak: float, late: float, first: Pass, last: Pass) -> bool:
+    """Many healthy runs overshoot at first, so what counts is whether the loss recovers."""
+    rise, fall = peak - start, start - late
+    if any(rise > up * abs(start) and fall < down * abs(start) for up, down in RECOVERIES):
+        return True
+    # After a spike has killed a layer, the last bias alone still lowers the loss.
+    killed = without_gradient(last) - without_gradient(first)
+    return rise > abs(start) and late > FITTED and bool(killed)
+
+
+def _tenths() -> Iterator[float]:
+    return (10.0**-power for power in range(1, MOST_TENTHS + 1))
+
+
+def _moved(leaves: Leaves, step: Leaves, share: float = 1.0) -> Leaves:
+    pairs = zip(leaves, step, strict=True)
+    return [np.asarray(leaf + share * change).astype(leaf.dtype) for leaf, change in pairs]
+
+
+def _updates(optimizer: Optimizer, leaves: Leaves, structure: Any) -> Callable[[Pass], Leaves]:
+    """The change of each leaf after a pass. It keeps the optimizer's state between calls."""
+    if isinstance(optimizer, float):
+        return lambda done: [-optimizer * gradient for gradient in done.captured.gradients]
+    state = _initial_state(optimizer, structure.unflatten(leaves))
+
+    def update(done: Pass) -> Leaves:
+        nonlocal state
+        gradients, params = map(structure.unflatten, (done.captured.gradients, done.leaves))
+        step, state = _update(optimizer, gradients, state, params)
+        return [np.asarray(change) for change in jax.tree.leaves(step)]
+
+    return update
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _initial_state(optimizer: optax.GradientTransformation, params: Any) -> optax.OptState:
+    return optimizer.init(params)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _update(optimizer: optax.GradientTransformation, *arguments: Any) -> Any:
+    return optimizer.update(*arguments)

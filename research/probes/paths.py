@@ -1,0 +1,141 @@
+"""Follows a value from where a parameter entered, through linear steps, to its non-linearity."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
+
+from research.probes.graph import CALLS, Graph, Node, Value
+
+SUMS = frozenset({"add", "add_any", "sub"})
+COPIES = frozenset({"convert_element_type", "copy", "copy_p", "name", "neg", "sharding_constraint"})
+RESHAPES = frozenset({"reshape", "broadcast_in_dim", "squeeze"})
+MOVES = frozenset({"pad", "reduce_window_max", "reduce_window_sum", "scatter", "slice"})
+ELEMENTWISE = frozenset(
+    {"abs", "and", "asinh", "atan", "clamp", "cos", "div", "eq", "erf", "erfc", "exp", "exp2"}
+    | {"expm1", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt"}
+    | {"max", "min", "mul", "ne", "not", "or", "pow", "rsqrt", "select_n", "sign", "sin", "sqrt"}
+    | {"round", "square", "stop_gradient", "tanh", *SUMS, *COPIES}
+)
+
+
+class Units(NamedTuple):
+    """A value, and the axes that tell its units apart. The others run over examples and places."""
+
+    value: Value
+    axes: tuple[int, ...]
+
+
+class Activation(NamedTuple):
+    """An elementwise non-linearity. The last node's output is its result."""
+
+    input: Units
+    nodes: list[Node]
+
+
+class Paths:
+    def __init__(self, graph: Graph, contacts: Collection[int]) -> None:
+        """`contacts` are the indices of the nodes where parameters meet the data."""
+        self.nodes, self.contacts = graph.nodes, contacts
+        self.readers: Mapping[Value, list[int]] = defaultdict(list)
+        for index, node in enumerate(graph.nodes):
+            for value in node.inputs:
+                self.readers[value].append(index)
+
+    def only_reader(self, value: Value) -> Node | None:
+        readers = self.readers[value]
+        alone = len(readers) == 1 and readers[0] not in self.contacts
+        return self.nodes[readers[0]] if alone else None
+
+    def follow(self, start: Units) -> tuple[Units, Activation | None]:
+        """The finished output of the layer at `start`, and the non-linearity that it feeds.
+
+        A product in a transformed space, such as Winograd's, is finished when its units return.
+        """
+        output, value, transformed = start, start.value, False
+        axes: tuple[int, ...] | None = start.axes
+        sizes = tuple(value.shape[axis] for axis in start.axes)
+        while (node := self.only_reader(value)) and _passes_on(node, value):
+            transformed |= node.name == "dot_general" and axes is None
+            value, axes = node.outputs[0], _axes_after(node, value, axes, sizes)
+            if transformed and axes is not None:
+                output, transformed = Units(value, axes), False
+        nodes = self._non_linearity(value)
+        if not nodes or not value.shape:
+            return output, None
+        last = (len(value.shape) - 1,)
+        return output, Activation(Units(value, last if axes is None else axes), nodes)
+
+    def _non_linearity(self, start: Value) -> list[Node]:
+        """The longest elementwise function of `start` alone that all of its uses go through."""
+        unread, queue = Counter({start: len(self.readers[start])}), sorted({*self.readers[start]})
+        nodes: list[Node] = []
+        length, bent = 0, False
+        while queue:
+            node = self.nodes[heapq.heappop(queue)]
+            inside = [value for value in node.inputs if value in unread]
+            foreign = any(value.learned and value not in unread for value in node.inputs)
+            if foreign or not _is_elementwise(node) or node.outputs[0].shape != start.shape:
+                break
+            (result,) = node.outputs
+            nodes.append(node)
+            bent |= not _is_linear(node, inside)
+            unread.subtract(inside)
+            if bent and unread.total() == 0 and jnp.issubdtype(result.dtype, jnp.floating):
+                length, bent = len(nodes), False
+            unread[result] = len(self.readers[result])
+            for index in set(self.readers[result]).difference(queue):
+                heapq.heappush(queue, index)
+        return nodes[:length]
+
+
+def _is_elementwise(node: Node) -> bool:
+    def within(name: str, params: Mapping[str, Any]) -> bool:
+        if name not in CALLS and name not in ("custom_jvp_call", "custom_vjp_call"):
+            return name in ELEMENTWISE
+        return all(
+            within(equation.primitive.name, equation.params)
+            for jaxpr in jaxprs_in_params(params)
+            for equation in jaxpr.eqns
+            if any(getattr(atom.aval, "shape", ()) for atom in equation.invars)
+        )
+
+    return len(node.outputs) == 1 and within(node.name, node.params)
+
+
+def _is_linear(node: Node, varying: Collection[Value]) -> bool:
+    if node.name == "mul":
+        return len(varying) == 1
+    if node.name == "div":
+        return node.inputs[1] not in varying
+    if node.name == "select_n":
+        return node.inputs[0] not in varying
+    return node.name in SUMS or node.name in COPIES or node.name == "stop_gradient"
+
+
+def _passes_on(node: Node, value: Value) -> bool:
+    """Whether this is a change of layout, a pool, noise, or the sum that ends a residual branch."""
+    if node.name in ("mul", "div", "dot_general"):
+        fixed = not any(other.learned for other in node.inputs if other is not value)
+        return fixed and (node.name != "div" or node.inputs[0] is value)
+    return node.name in (*RESHAPES, *MOVES, "transpose") or _is_linear(node, [value])
+
+
+def _axes_after(
+    node: Node, before: Value, axes: tuple[int, ...] | None, sizes: tuple[int, ...]
+) -> tuple[int, ...] | None:
+    """Where the unit axes, of these sizes, are in the node's output. None if they are lost."""
+    shape = node.outputs[0].shape
+    if node.name == "dot_general":
+        return None
+    if axes is not None and node.name == "transpose":
+        return tuple(node.params["permutation"].index(axis) for axis in axes)
+    if axes is not None and node.name == "broadcast_in_dim":
+        return tuple(node.params["broadcast_dimensions"][axis] for axis in axes)
+    if node.name in RESHAPES and shape != before.shape:
+        first = len(shape) - len(sizes)
+        return tuple(range(first, len(shape))) if shape[first:] == sizes else None
+    return axes if axes is not None and tuple(shape[axis] for axis in axes) == sizes else None
