@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from jaxtyping import PyTree, Scalar
 
-from research.config import ProbeOptions, full_path
+from research.config import RECORDED, ProbeOptions, full_path
 from research.errors import InputError, lookup, unknown
 from research.measurements import PROBES
 from research.plan import Planner
 from research.probes.surface import Surface, loss_surface
 from research.probes.trajectory_plane import trajectory_plane
 from research.programs import Programs, batch_source
-from research.records import OPTIMIZER, WEIGHTS, Track
+from research.records import Track
 from research.registry import code_digest
 from research.step import DIRECTIONS, NOISE, Batch, Step
 from research.store.runs import Run
@@ -36,6 +36,11 @@ class Replay(Sequence[Step]):
     """
 
     def __init__(self, run: Run, planner: Planner) -> None:
+        if run.config.model.name == RECORDED:
+            raise InputError(
+                f"{run.path.name} was recorded from your own loop, whose model and batches are "
+                "not stored. Give the probe to the recorder, or call it on run.weights."
+            )
         (planned,) = planner.plan([run.config])
         if planned.identity != run.folder.identities()[run.member]:
             raise InputError(
@@ -45,8 +50,7 @@ class Replay(Sequence[Step]):
         self.run, self.task = run, planned.task
         splits = planned.source.splits(jax.local_devices()[0])
         self._trainer = Trainer([run.config], Programs(self.task), *splits)
-        tracks = run.folder.manifest["tracks"]
-        names = [name for name in tracks if name.startswith((WEIGHTS, OPTIMIZER))]
+        names = run.folder.state_tracks
         self._saved = {name: Trajectory(run.folder, name, run.member) for name in names}
         self.steps = self._saved[names[0]].steps if names else np.zeros(0, int)
 
@@ -118,13 +122,13 @@ def replay(run: Run, data_dir: str | os.PathLike[str] | None = None) -> Replay:
 
 def surface(replay: Replay, options: ProbeOptions) -> Results:
     """A random plane through the last weights, in evaluation mode."""
-    last = replay[-1]
+    last, model = replay[-1], replay.run.config.model
     found = loss_surface(
         replay.task.evaluation_loss(last.state.statistics),
         last.params,
         last.member.key(DIRECTIONS),
         batch=replay.examples(options.surface_examples),
-        chunk_size=replay.task.batch_size if replay.run.config.model.conv else None,
+        chunk_size=replay.task.batch_size if model.conv or model.name else None,
         points=options.surface_points,
     )
     return _grid(found)
@@ -138,9 +142,8 @@ def trajectory(replay: Replay, options: ProbeOptions) -> Results:
     last = replay[-1]
 
     def loss(params: PyTree, batch: Batch) -> Scalar:
-        network = replay.task.network(params, last.state.statistics)
-        outputs = network(batch[0], last.member.key(NOISE))
-        return replay.task.criterion.per_example(outputs, batch[1]).mean()
+        key = last.member.key(NOISE)
+        return replay.task.forward(params, last.state.statistics, batch, key)[0].mean()
 
     found = trajectory_plane(
         loss,

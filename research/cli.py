@@ -15,7 +15,7 @@ from absl import flags, logging
 
 from research import studies
 from research.config import RunConfig, Scale
-from research.errors import InputError, lookup
+from research.errors import InputError, explain, lookup
 
 USAGE_ERROR = 2
 
@@ -30,6 +30,11 @@ def define_flags() -> flags.FlagValues:
     flags.DEFINE_multi_string("sweep", [], "path=a,b,c: adds or replaces an axis.", **into)
     flags.DEFINE_multi_string("probe", [], "A probe to take at stored runs' saved steps.", **into)
     flags.DEFINE_string("data_dir", None, "Where data sets are, or are downloaded to.", **into)
+    flags.DEFINE_bool("shard_batch", False, "Split each batch over the local devices.", **into)
+    flags.DEFINE_bool("distributed", False, "Share the runs among a cluster's processes.", **into)
+    flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0, if not detected.", **into)
+    flags.DEFINE_integer("process_count", None, "How many processes there are.", 1, **into)
+    flags.DEFINE_integer("process_index", None, "Which of them this is, from 0.", 0, **into)
     flags.DEFINE_bool("list", False, "Show the studies, fields and choices.", **into)
     flags.DEFINE_bool("dry_run", False, "Show the runs and their disk use.", **into)
     flags.DEFINE_bool("analyze_only", False, "Redraw the report from stored runs.", **into)
@@ -44,8 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         return USAGE_ERROR
-    except OSError as error:  # Such as a full disk. What was saved before it stays readable.
-        print(f"Error: {error}", file=sys.stderr)
+    except OSError as error:  # Such as a full disk.
+        print(f"Error: {explain(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -75,6 +80,13 @@ def _run(given: flags.FlagValues) -> int:
     overrides = studies.Overrides.parse(given.set, given.sweep)
     workdir = Path(given.workdir or Path("runs", studies.find(given.config).stem)).expanduser()
     data_dir = Path(given.data_dir).expanduser() if given.data_dir else None
+    cluster = given.coordinator, given.process_count, given.process_index
+    if given.distributed or cluster != (None, None, None):
+        if given.dry_run or given.analyze_only:
+            raise InputError("--dry_run and --analyze_only take one process. Drop --distributed.")
+        from research import hosts
+
+        hosts.join(*cluster)  # Before the user's file can start JAX.
     files = studies.open_studies(given.config)
     chosen = [(study, overrides.apply(study.runs(given.scale))) for study in files]
 
@@ -94,19 +106,23 @@ def _run(given: flags.FlagValues) -> int:
         return launcher.analyze(workdir, overrides, given.probe, data_dir)
     if given.dry_run:
         return launcher.dry_run(chosen, workdir, data_dir)
-    return launcher.launch(chosen, given.scale, overrides, given.probe, workdir, data_dir)
+    settings = given.scale, overrides, given.probe
+    return launcher.launch(chosen, *settings, workdir, data_dir, given.shard_batch)
 
 
 def _list() -> None:
     from research.data import DATASETS
     from research.parts import REGISTRIES
 
-    known = {"data.name": DATASETS, **REGISTRIES}
+    known: dict[str, Any] = {
+        "data.name": [*DATASETS, "any tensorflow-datasets image set", "FILE.npz"],
+        **REGISTRIES,
+    }
     print("Studies, for --config:")
     for name, path in studies.built_in().items():
         summary = ast.get_docstring(ast.parse(path.read_bytes())) or ""
         print(f"  {name:<17}{summary.splitlines()[0]}")
     print("\nFields, for --set and --sweep, with their defaults and choices:")
     for field, default in RunConfig().flat().items():
-        choices = f"   of {', '.join(known[field])}" if field in known else ""
+        choices = f"   of {', '.join(known[field])}" if known.get(field) else ""
         print(f"  {field} = {default!r}{choices}")

@@ -11,6 +11,8 @@ from research.errors import InputError, unknown
 from research.values import Section, conform
 
 Scale = Literal["quick", "small", "paper"]
+RECORDED = "recorded"  # The model.name and data.name of a run from the user's own loop.
+MOST_RUNS = 100_000
 MOST_STEPS = 10**9  # Steps are counted in 32 bits.
 
 
@@ -18,7 +20,7 @@ MOST_STEPS = 10**9  # Steps are counted in 32 bits.
 class DataConfig(Section):
     section: ClassVar[str] = "data"
 
-    name: str = "mnist_5k"  # A registered name, or the path of an .npz file.
+    name: str = "mnist_5k"  # A registered or tensorflow-datasets name, or an .npz file's path.
     # "unit" only maps bytes to [0, 1]; "standard" then standardizes each channel over the
     # training set, and "contrast" each example over its own values.
     scaling: Literal["unit", "standard", "contrast"] = "unit"
@@ -33,6 +35,8 @@ class DataConfig(Section):
 class ModelConfig(Section):
     section: ClassVar[str] = "model"
 
+    name: str = ""  # Of a model of the user's own, which makes what it will of the other fields.
+    options: Mapping[str, int | float | bool | str] = field(default_factory=dict)  # For that one.
     # "vgg11", "vgg13", "vgg16", "vgg19", or channels by stage: each stage ends in a pooling.
     conv: tuple[int | tuple[int, ...], ...] | str = ()
     global_pool: bool = False  # The last stage pools over the whole map.
@@ -160,7 +164,7 @@ def _paths(section: Section, prefix: str = "") -> list[str]:
 
 
 PATHS = tuple(_paths(RunConfig()))
-_MAPPINGS = ("probes.", "model.layer_init.")
+_MAPPINGS = ("probes.", "model.layer_init.", "model.options.")
 
 
 @functools.cache
@@ -182,6 +186,13 @@ def _replace(owner: Any, path: list[str], value: Any) -> Any:
         return {**owner, name: value}
     inner = _replace(getattr(owner, name), rest, value) if rest else value
     return dataclasses.replace(owner, **{name: inner})
+
+
+def check_run_count(count: int) -> None:
+    if count > MOST_RUNS:
+        raise InputError(
+            f"This sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Split it up."
+        )
 
 
 def varying(configs: Iterable[RunConfig]) -> list[str]:

@@ -1,10 +1,17 @@
 """The errors that users see as one message, with no traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Mapping
+import errno
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LIBRARIES = (Path(__file__).parent, Path(sysconfig.get_path("stdlib")))
 
 
 class InputError(ValueError):
@@ -27,3 +34,34 @@ def lookup(kind: str, name: str, registry: Mapping[str, T]) -> T:
     if name not in registry:
         raise unknown(kind, name, registry)
     return registry[name]
+
+
+def is_users_file(file: str | None) -> bool:
+    if file is None:
+        return False
+    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
+    return not installed and not any(map(Path(file).is_relative_to, _LIBRARIES))
+
+
+def is_out_of_room(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in OUT_OF_ROOM
+
+
+def explain(error: BaseException) -> str:
+    """The error in a few words, with the last line of the user's own code that led to it."""
+    if is_out_of_room(error):
+        return f"{error}. What was saved before is whole. Make room, and launch again to go on."
+    own_words = isinstance(error, InputError | OSError)
+    cause = str(error) if own_words else f"{type(error).__name__}: {error}"
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [f for f in frames if is_users_file(f.filename) and not f.filename.startswith("<")]
+    return f"{cause} ({users[-1].filename}, line {users[-1].lineno})" if users else cause
+
+
+@contextlib.contextmanager
+def blamed_on(culprit: object) -> Iterator[None]:
+    """For running the user's code: whatever it raises is bad input."""
+    try:
+        yield
+    except Exception as error:
+        raise InputError(f"{culprit}: {explain(error)}") from error

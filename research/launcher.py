@@ -1,11 +1,11 @@
 """What a launch does: plan, train, and report."""
 
 import contextlib
-import math
-import shutil
 import signal
 import sys
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,21 @@ from research import terminal
 from research.afterwards import SURFACE_OPTIONS, Replay
 from research.config import RunConfig, Scale
 from research.data import default_data_dir
-from research.errors import InputError
+from research.errors import InputError, explain
+from research.findings import store_findings
+from research.hosts import Hosts
 from research.plan import Planner
 from research.provenance import source_digest
-from research.report import Runs, Section, arms, summary_table, write_report
+from research.report import Run, Runs, Section, arms, summary_table, write_report
 from research.report.write import withdraw_report
 from research.store import workdir as store
 from research.store.folder import exclusive
 from research.studies import Overrides, StudyFile, open_studies
-from research.sweep import Job, Sweep
+from research.sweep import Sweep, disk_bytes
 
 Studies = Sequence[tuple[StudyFile, list[RunConfig]]]
 INTERRUPTED = 130
+NO_OVERRIDES = Overrides({}, {})
 
 
 def dry_run(studies: Studies, workdir: Path, data_dir: Path | None) -> int:
@@ -43,7 +46,7 @@ def dry_run(studies: Studies, workdir: Path, data_dir: Path | None) -> int:
             disk = decimal(sum(run.disk_bytes for run in seeds))
             rows.append((arm, len(seeds), f"{steps:,}", f"{parameters:,}", disk))
         terminal.print_table(study.name, ["arm", "seeds", "steps", "parameters", "disk"], rows)
-    left, disk = sum(len(job.configs) for job in sweep.jobs), decimal(_bytes(sweep.jobs))
+    left, disk = sum(len(job.configs) for job in sweep.jobs), decimal(disk_bytes(sweep.jobs))
     print(f"{left} runs to train into {workdir}: {disk} before compression.")
     return 0
 
@@ -55,36 +58,70 @@ def launch(
     probes: Sequence[str],
     workdir: Path,
     data_dir: Path | None,
+    shard_batch: bool,
 ) -> int:
-    planner = Planner(data_dir)
-    planned = [planner.plan(configs) for _, configs in studies]
-    with exclusive(workdir):
-        sweep = Sweep(workdir)
-        settings = scale, overrides.describe(), list(overrides.swept)
-        entries = [
-            store.Launched(study.name, study.reference, sweep.add(runs), *settings)
-            for (study, _), runs in zip(studies, planned, strict=True)
-        ]
-        _check_space(sweep)
-        if store.last_launch(workdir):
-            withdraw_report(workdir)
-        store.record_launch(workdir, entries)
-        total, left = sum(map(len, planned)), sum(len(job.configs) for job in sweep.jobs)
-        print(f"Training {left} of {total} runs on {jax.devices()[0].device_kind} into {workdir}")
-        _cache_compilations()
-        with _stopping_on_signals(sweep):
-            terminal.train_with_progress(sweep)
-        errors = [_error(job.path, job.error) for job in sweep.jobs if job.error]
-        if sweep.stopping.is_set():
+    hosts, planner = Hosts(workdir), Planner(data_dir)
+    _cache_compilations()
+    with contextlib.ExitStack() as held:
+        with hosts.together():
+            planned = [planner.plan(configs) for _, configs in studies]
+            if hosts.leads:
+                held.enter_context(exclusive(workdir))
+        with hosts.together() as plans:
+            sweep = Sweep(workdir, shard_batch)
+            settings = scale, overrides.describe(), list(overrides.swept)
+            entries = [
+                store.Launched(study.name, study.reference, sweep.add(runs), *settings)
+                for (study, _), runs in zip(studies, planned, strict=True)
+            ]
+            sweep.check_room()
+            plans.append(zlib.crc32(repr([(j.path.name, j.step) for j in sweep.jobs]).encode()))
+        if len(set(plans)) > 1:
+            raise InputError("The processes have different runs. Give all one command and data.")
+        with hosts.together():
+            if hosts.leads:
+                if store.last_launch(workdir):
+                    withdraw_report(workdir)
+                store.record_launch(workdir, entries)
+        errors, stopped = _train(sweep, hosts, sum(map(len, planned)))
+        if stopped:
+            if errors:
+                return 1
             print("Stopped, and saved. The same command goes on from here.")
             return INTERRUPTED
         opened = {study.name: study for study, _ in studies}
-        errors += _probe_afterwards(workdir, opened, probes, {}, planner)
-        return int(bool(errors + _report(workdir, opened)))
+        with hosts.together() as unprobed:
+            unprobed += _probe_afterwards(workdir, opened, probes, {}, planner, hosts)
+            unprobed += _diagnose(workdir, planner, hosts)
+        with hosts.together() as unreported:
+            unreported += _report(workdir, opened, unprobed) if hosts.leads else []
+        return int(bool(errors + unprobed + unreported))
+
+
+def _train(sweep: Sweep, hosts: Hosts, total: int) -> tuple[list[str], bool]:
+    """The errors of every process, and whether any stopped short."""
+    sweep.jobs = hosts.share(sweep.jobs, lambda job: job.work(job.step))
+    left, devices = sum(len(job.configs) for job in sweep.jobs), jax.local_devices()
+    where = f"{len(devices)} x " * (len(devices) > 1) + devices[0].device_kind
+    where += f" of process {hosts.index}" * (hosts.count > 1)
+    with (
+        _stopping_on_signals(sweep),
+        hosts.stopping_as_one(sweep.stopping),
+        hosts.together() as outcomes,
+    ):
+        print(f"Training {left} of {total} runs on {where} into {sweep.workdir}", flush=True)
+        terminal.train_with_progress(sweep)
+        errors = [_error(job.path, job.error) for job in sweep.jobs if job.error]
+        outcomes.append((errors, sweep.stopping.is_set()))
+    return [error for errors, _ in outcomes for error in errors], any(s for _, s in outcomes)
 
 
 def analyze(
-    workdir: Path, overrides: Overrides, probes: Sequence[str], data_dir: Path | None
+    workdir: Path,
+    overrides: Overrides = NO_OVERRIDES,
+    probes: Sequence[str] = (),
+    data_dir: Path | None = None,
+    patience: float = 0,
 ) -> int:
     entries = store.last_launch(workdir)
     if not entries:
@@ -95,13 +132,14 @@ def analyze(
             raise InputError(
                 f"The last launch into {workdir} had no {flag}. Drop it, or drop --analyze_only."
             )
-    with exclusive(workdir):
+    with exclusive(workdir, patience):
         opened = {entry.name: open_studies(entry.config)[0] for entry in entries if entry.config}
         errors = []
         if probes:
             _cache_compilations()
-            errors = _probe_afterwards(workdir, opened, probes, options, Planner(data_dir))
-        return int(bool(errors + _report(workdir, opened)))
+            planner, hosts = Planner(data_dir), Hosts(workdir)
+            errors = _probe_afterwards(workdir, opened, probes, options, planner, hosts)
+        return int(bool(errors + _report(workdir, opened, errors)))
 
 
 def _probe_afterwards(
@@ -110,29 +148,49 @@ def _probe_afterwards(
     probes: Sequence[str],
     options: Mapping[str, str],
     planner: Planner,
+    hosts: Hosts,
 ) -> list[str]:
-    errors = []
+    wanted = []
     for entry, runs in store.launched_runs(workdir):
         for run in runs:
             own = opened[entry.name].afterwards(run.config) if entry.name in opened else ()
-            names = list(dict.fromkeys([*own, *probes]))
-            if names and run.folder.manifest["done"]:
-                print(f"Probing {run.path.name}: {', '.join(names)}", flush=True)
-                replay = Replay(run, planner)
-                for name in names:
-                    try:
-                        replay.probe(name, **options)
-                    except Exception as error:  # The other runs, and the report, still count.
-                        errors.append(_error(f"{name} of {run.path}", error))
+            if (own or probes) and run.folder.manifest["done"]:
+                wanted.append((run, list(dict.fromkeys([*own, *probes]))))
+    errors = []
+    for run, names in hosts.share(wanted):
+        print(f"Probing {run.path.name}: {', '.join(names)}", flush=True)
+        for name in names:
+            try:
+                Replay(run, planner).probe(name, **options)
+            except Exception as error:  # The other runs, and the report, still count.
+                errors.append(_error(f"{name} of {run.path}", error))
     return errors
 
 
-def _report(workdir: Path, opened: Mapping[str, StudyFile]) -> list[str]:
+def _diagnose(workdir: Path, planner: Planner, hosts: Hosts) -> list[str]:
+    """The first seed of each arm."""
+    firsts = [arm[0] for _, runs in store.launched_runs(workdir) for arm in arms(runs).values()]
+    # Shared out before the choice, which another process's progress would change.
+    mine = [run for run in hosts.share(firsts) if run.folder.manifest["done"] and not run.findings]
+
+    def attempt(run: Run) -> str | None:
+        try:
+            store_findings(Replay(run, planner))
+        except Exception as error:
+            return _error(f"the diagnosis of {run.path}", error)
+        return None
+
+    with ThreadPoolExecutor(2) as workers:  # One compiles while the other traces.
+        return list(filter(None, workers.map(attempt, mine)))
+
+
+def _report(workdir: Path, opened: Mapping[str, StudyFile], failures: Sequence[str]) -> list[str]:
     sections = []
     for entry, runs in store.launched_runs(workdir):
         study = opened[entry.name].analysis() if entry.name in opened else None
-        settings = entry.scale, entry.overrides, entry.swept
-        sections.append(Section(entry.name, study, runs, *settings, len(entry.runs) - len(runs)))
+        settings = entry.scale, entry.overrides, entry.swept, len(entry.runs) - len(runs)
+        own = [text for text in failures if any(run.path.name in text for run in runs)]
+        sections.append(Section(entry.name, study, runs, *settings, own))
     report = write_report(workdir, sections)
     for section in sections:
         table = summary_table(section.runs)
@@ -146,30 +204,9 @@ def _report(workdir: Path, opened: Mapping[str, StudyFile]) -> list[str]:
 
 
 def _error(place: object, error: Exception | str) -> str:
-    cause = error if isinstance(error, str | InputError) else f"{type(error).__name__}: {error}"
-    message = f"Error in {place}: {cause}"
+    message = f"Error in {place}: {error if isinstance(error, str) else explain(error)}"
     print(message, file=sys.stderr)
     return message
-
-
-def _bytes(jobs: Sequence[Job]) -> int:
-    left = (1 - job.step / job.run.config.train.steps for job in jobs)
-    sizes = (job.run.disk_bytes * len(job.configs) for job in jobs)
-    return round(sum(share * size for share, size in zip(left, sizes, strict=True)))
-
-
-def _check_space(sweep: Sweep) -> None:
-    # Units that all start at zero stay equal, and compress more than a hundredfold.
-    jobs = [job for job in sweep.jobs if job.run.config.model.init != "zeros"]
-    needed, free = _bytes(jobs), shutil.disk_usage(sweep.workdir).free
-    if needed > free:
-        train = max(jobs, key=lambda job: job.run.disk_bytes).run.config.train
-        every = math.ceil(train.cadence(train.weights_every) * needed / max(0.9 * free, 1))
-        fix = f"--set train.weights_every={every}" if 0 < every < train.steps else "fewer runs"
-        raise InputError(
-            f"These runs need about {decimal(needed)}, and {sweep.workdir} has {decimal(free)} "
-            f"free. Use another --workdir, or {fix}."
-        )
 
 
 def _cache_compilations() -> None:

@@ -15,6 +15,7 @@ from jax.tree_util import Partial
 
 from research.models.activations import ACTIVATIONS
 from research.models.norms import EPSILON, NORMS, standard_moments
+from research.probes.capture import layer_activations
 from research.probes.common import map_alike
 from research.probes.drift import gradient_drift
 from research.probes.layer_stats import activation_stats, histogram, layer_stats
@@ -35,13 +36,16 @@ class Probe(NamedTuple):
     # It also returns "memory", shaped like the parameters, and finds it in `step.memory` next time.
     remembers: bool = False
 
+    def axes(self, key: str, count: int) -> tuple[str, ...] | None:
+        return self.dims.get(key) or self.dims.get(count)
+
 
 def drift(step: "Step") -> dict[str, Array]:
     return gradient_drift(step.loss, step.params, step.new_params(), step.layers)._asdict()
 
 
 def sweep_steps(step: "Step") -> dict[str, Array]:
-    sizes = step.learning_rate * jnp.array(step.task.config.probe_options.step_sizes)
+    sizes = step.learning_rate * jnp.array(step.config.probe_options.step_sizes)
     return {**step_sweep(step.loss, step.params, sizes)._asdict(), "step_size": sizes}
 
 
@@ -52,8 +56,11 @@ def layers(step: "Step") -> dict[str, Array]:
 def activations(step: "Step") -> dict[str, Array]:
     """Each non-linearity's input: the whole layer, its first unit, and a few units' moments.
 
-    The moments are also taken at the next step, so that their movement can be measured.
+    The moments are also taken at the next step, so that their movement can be measured. Of the
+    user's own model, only whole layers are measured.
     """
+    if step.config.model.name:
+        return layer_activations(step.loss, step.params, step.layers)._asdict()
     now, following = (s.values_at("preactivation") for s in (step, step.following()))
 
     def of_layer(activation: Partial, x: Array, next_x: Array) -> dict[str, Array]:

@@ -10,13 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from research import data
-from research.config import RunConfig
+from research.config import ModelConfig, RunConfig
 from research.data.batches import Split, channel_statistics
-from research.errors import InputError
+from research.errors import InputError, blamed_on
 from research.losses import LOSSES
-from research.parts import check_names, users_code_digest
+from research.models.architecture import layer_specs
+from research.models.build import BuiltIn
+from research.models.norms import NORMS
+from research.models.own import OwnModel
+from research.parts import check_names, parts_digest, users_parts
 from research.step import Task
 from research.store.folder import identity
 from research.store.runs import DataFacts
@@ -52,6 +57,8 @@ class Source:
         moments: Any = channel_statistics(self.x) if self.standardized else (0.0, 1.0)
         pairs: list[Any] = [(self.x, self.y), (self.dataset.x_test, self.dataset.y_test)]
         train, test = (None if x is None else Split(x, y, *moments) for x, y in pairs)
+        if isinstance(device, Sharding):
+            return jax.device_put((train, test), device)
         with jax.default_device(device):
             return jax.device_put((train, test))
 
@@ -96,6 +103,14 @@ class PlannedRun:
         return facts._replace(chance_loss=facts.chance_loss * scale)
 
     @property
+    def stays_symmetric(self) -> bool:
+        """Whether all units start equal, with no noise to set them apart."""
+        model = self.config.model
+        specs = self.task.specs.values()
+        noisy = any(spec.dropout or NORMS[spec.norm].noisy for spec in specs)
+        return bool(specs) and not noisy and {model.init, *model.layer_init.values()} == {"zeros"}
+
+    @property
     def state_bytes(self) -> int:
         return 4 * self.task.parameters * (1 + self.task.optimizer_slots)
 
@@ -107,7 +122,7 @@ class PlannedRun:
         def times(every: int) -> int:
             return 1 + -(-train.steps // (every or train.steps))
 
-        probed = sum(map(times, self.config.probes.values())) * len(self.task.specs) * 32
+        probed = sum(map(times, self.config.probes.values())) * len(self.task.net.layers) * 32
         states = times(train.cadence(train.weights_every)) + 1
         return states * self.state_bytes + 4 * (2 * times(train.log_every) + probed)
 
@@ -118,28 +133,58 @@ class Planner:
     def __init__(self, data_dir: str | os.PathLike[str] | None = None) -> None:
         self._load = functools.cache(functools.partial(data.load, data_dir=data_dir))
         self._source = functools.cache(Source)
+        self._digest = functools.cache(parts_digest)
+        self._nets: dict[Any, BuiltIn | OwnModel] = {}
 
     def plan(self, configs: Sequence[RunConfig]) -> list[PlannedRun]:
         for config in configs:
             check_names(config)
-        return [self._plan(config) for config in configs]
+        runs = [self._plan(config) for config in configs]
+        _check_fields_are_read(runs)
+        return runs
+
+    def _net(self, model: ModelConfig, shape: tuple[int, ...], outputs: int) -> BuiltIn | OwnModel:
+        """One object for all the runs that can share it, so that they share its programs too."""
+        if not model.name:
+            specs = layer_specs(model, shape, outputs)
+            return self._nets.setdefault((shape, *specs.values()), BuiltIn(specs))
+        key = repr(model), shape, outputs
+        if key not in self._nets:
+            with blamed_on(f"The model {model.name!r}"):
+                self._nets[key] = OwnModel(model, shape, outputs)
+        return self._nets[key]
 
     def _plan(self, config: RunConfig) -> PlannedRun:
         criterion = LOSSES[config.train.loss]
-        is_file = config.data.name not in data.DATASETS
+        is_file = data.is_file(config.data.name)
         dataset = self._load(config.data.name, regression=is_file and not criterion.needs_classes)
         examples = config.data.examples or len(dataset.x_train)
         _check_fit(config, dataset, examples)
         outputs = 1 if criterion.one_logit else dataset.classes or dataset.y_train.shape[1]
         batch_size = config.train.batch_size or examples
-        task = Task(config, dataset.x_train.shape[1:], outputs, dataset.classes, batch_size)
+        net = self._net(config.model, dataset.x_train.shape[1:], outputs)
+        task = Task(config, net, outputs, dataset.classes, batch_size)
         if task.parameters > MOST_PARAMETERS:
             raise InputError(
                 f"The model has {task.parameters:,} parameters, and the limit is "
                 f"{MOST_PARAMETERS:,}. Lower model.hidden or model.width."
             )
         source = self._source(dataset, examples, config.data.scaling == "standard")
-        return PlannedRun(config, source, task, users_code_digest(config))
+        return PlannedRun(config, source, task, self._digest(users_parts(config)))
+
+
+def _check_fields_are_read(runs: Sequence[PlannedRun]) -> None:
+    """Arms labelled with a field that no model reads would all be the same run."""
+    nets = {run.task.net for run in runs}
+    own = [net.config for net in nets if isinstance(net, OwnModel)]
+    read = {field for config in own for field in config.read}
+    for config in own if len(own) == len(nets) else ():
+        for field, default in vars(ModelConfig()).items():
+            if field not in read and getattr(config.config, field) != default:
+                raise InputError(
+                    f"model.{field} would change nothing: the model {config.name!r} never reads "
+                    f"config.{field}. Read it there, or leave it unset."
+                )
 
 
 def _check_fit(config: RunConfig, dataset: data.Dataset, examples: int) -> None:

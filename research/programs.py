@@ -5,12 +5,14 @@ therefore the same whichever probes are on, and so is every bit that it computes
 """
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from research.data.batches import Split
@@ -46,6 +48,8 @@ def batch_source(task: Task, feed: Feed, data: Split, start: Number) -> Callable
 class Programs:
     def __init__(self, task: Task) -> None:
         self.task = task
+        # Only batches are sharded. None is the default device.
+        self.placement = task.mesh and NamedSharding(task.mesh, PartitionSpec())
         self.advance = self._compile(functools.partial(self._advance, 0), own=2)
         self.advance_traced = self._compile(functools.partial(self._advance, TRACED_STEPS), own=2)
         self.evaluate = self._compile(self._evaluate, own=1)
@@ -89,13 +93,14 @@ class Programs:
         criterion, count = self.task.criterion, len(data.x)
 
         def score(rows: Array) -> tuple[Array, Array]:
-            x, targets = self.task.batch(data, rows)
-            outputs = self.task.network(state.params, state.statistics)(x)
-            return criterion.per_example(outputs, targets), criterion.correct(outputs, targets)
+            batch = self.task.batch(data, rows)
+            losses, outputs, _ = self.task.forward(state.params, state.statistics, batch, None)
+            return losses, criterion.correct(outputs, batch[1])
 
         size = min(count, EVALUATION_BATCH)
         rows = jnp.arange(count + -count % size).reshape(-1, size) % count
-        losses, correct = (scores.ravel()[:count] for scores in jax.lax.map(score, rows))
+        by_row = jax.lax.map(self.task.fit_for_loops(score), rows)
+        losses, correct = (scores.ravel()[:count] for scores in by_row)
         accuracy = {} if self.task.classes is None else {"test/accuracy": correct.mean()}
         return {"test/loss": criterion.total(losses), **accuracy}
 
@@ -113,11 +118,14 @@ class Programs:
                 alone = one(jax.tree.map(lambda x: x[0], arguments[:own]))
                 return jax.tree.map(lambda x: jnp.asarray(x)[None], alone)
 
-        return _CompiledOnce(jax.jit(for_members, compiler_options=self._compiler_options()))
+        options = self._compiler_options()
+        return _CompiledOnce(
+            jax.jit(for_members, out_shardings=self.placement, compiler_options=options)
+        )
 
     def _compiler_options(self) -> dict[str, Any]:
-        widths = (spec.width for spec in self.task.specs.values())
-        if jax.default_backend() != "cpu" or self.task.config.model.conv or max(widths) > NARROW:
+        widest = max((spec.width for spec in self.task.specs.values()), default=math.inf)
+        if jax.default_backend() != "cpu" or self.task.config.model.conv or widest > NARROW:
             return {}
         # XLA's own loops beat its kernel library, by 1.3 to 3 times, on rows this short.
         return {"xla_cpu_experimental_ynn_fusion_type": ""}

@@ -6,6 +6,7 @@ import hashlib
 import importlib.metadata
 import platform
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ import research
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
-def provenance(device: Any, from_step: int) -> dict[str, Any]:
+def provenance(devices: Sequence[Any], from_step: int) -> dict[str, Any]:
     return {
         "from_step": from_step,
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "device": device.device_kind,
+        "device": devices[0].device_kind,
+        "device_ids": [device.id for device in devices],
         "versions": _versions(),
         "commit": _commit(),
         "source": source_digest(),

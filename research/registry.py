@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -12,8 +11,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from research.errors import is_users_file
+
 T = TypeVar("T")
-_LIBRARIES = (Path(__file__).parent, Path(sysconfig.get_path("stdlib")))
 
 
 class Registry(dict[str, T]):
@@ -74,13 +74,13 @@ def _contents(thing: Any) -> list[Any]:
                 thing.__defaults__,
                 thing.__kwdefaults__,
             ]
-            if not _is_users(thing.__code__.co_filename):
+            if not is_users_file(thing.__code__.co_filename):
                 return [thing.__module__, thing.__qualname__, *given]
             read = [thing.__globals__.get(name) for name in _names(thing.__code__)]
             return [thing.__code__, *given, *read]
         case ModuleType() | type():
             home = vars(inspect.getmodule(thing) or thing)
-            is_users = _is_users(home.get("__file__")) or home.get("__name__") == "__main__"
+            is_users = is_users_file(home.get("__file__")) or home.get("__name__") == "__main__"
             own = {k: v for k, v in vars(thing).items() if k[:2] != "__" or inspect.isfunction(v)}
             return [thing.__name__, *([own, getattr(thing, "__bases__", ())] if is_users else [])]
     if hasattr(thing, "__wrapped__"):  # By jax.jit, a custom derivative or a cache.
@@ -91,10 +91,3 @@ def _contents(thing: Any) -> list[Any]:
 def _names(code: CodeType) -> list[str]:
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return [*code.co_names, *(name for inner in nested for name in _names(inner))]
-
-
-def _is_users(file: str | None) -> bool:
-    if file is None:
-        return False
-    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return not installed and not any(map(Path(file).is_relative_to, _LIBRARIES))

@@ -1,23 +1,25 @@
 """One training step. The trainer applies it, and probes look at the very same one."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
-from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar
 
 from research.config import RunConfig
+from research.convolutions import fast_convolutions
 from research.data.batches import Split, augment, scale_inputs
 from research.losses import LOSSES, Criterion
-from research.models.architecture import LayerSpec, layer_specs
-from research.models.build import build_network
-from research.models.network import Network, Tap, untapped
+from research.models.architecture import LayerSpec
+from research.models.build import BuiltIn
+from research.models.network import Tap, untapped
+from research.models.own import OwnModel
 from research.optimizers import make_optimizer, rate_multiple
+from research.probes.layers import Layers
 
 Batch = tuple[Array, Array]  # Scaled inputs, and (example, output) targets.
 Number = int | Array  # Of a step.
@@ -26,7 +28,7 @@ INIT, NOISE, AUGMENTATION, DIRECTIONS = range(4)  # A seed's independent streams
 
 class State(NamedTuple):
     params: PyTree  # {"layer_1": {"kernel": ..., "bias": ...}, ...}
-    statistics: PyTree  # The norms' running averages.
+    statistics: PyTree  # The norms' running averages, and whatever else a model keeps.
     optimizer: optax.OptState
 
 
@@ -41,23 +43,39 @@ class Member(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class Forward:
+    """A net under a loss: in training mode given a noise key, else in evaluation mode."""
+
+    net: BuiltIn | OwnModel
+    criterion: Criterion
+
+    def __call__(
+        self, params: PyTree, statistics: PyTree, batch: Batch, key: Any, tap: Tap = untapped
+    ) -> tuple[Array, Array, PyTree]:
+        """Each example's loss, the outputs, and the new running statistics."""
+        outputs, statistics = self.net.apply(params, statistics, batch[0], key, tap)
+        return self.criterion.per_example(outputs, batch[1]), outputs, statistics
+
+
+@dataclasses.dataclass(frozen=True)
 class Task:
     """A model and a loss, for data of a given shape."""
 
     config: RunConfig
-    input_shape: tuple[int, ...]
+    net: BuiltIn | OwnModel
     outputs: int
     classes: int | None
     batch_size: int
+    mesh: Mesh | None = None  # The devices that share each batch.
 
-    @functools.cached_property
+    @property
     def parameters(self) -> int:
-        return sum(spec.parameters for spec in self.specs.values())
+        return self.net.parameters
 
-    @functools.cached_property
+    @property
     def multiplications(self) -> int:
         """In one forward pass over a batch."""
-        return self.batch_size * sum(s.parameters * s.positions for s in self.specs.values())
+        return self.batch_size * self.net.multiplications
 
     @property
     def is_tiny(self) -> bool:
@@ -74,28 +92,22 @@ class Task:
     def criterion(self) -> Criterion:
         return LOSSES[self.config.train.loss]
 
-    @functools.cached_property
-    def specs(self) -> dict[str, LayerSpec]:
-        return layer_specs(self.config.model, self.input_shape, self.outputs)
+    @property
+    def forward(self) -> Forward:
+        return Forward(self.net, self.criterion)
 
-    @functools.cached_property
-    def graph(self) -> nnx.GraphDef:
-        kernels = {
-            name: jax.ShapeDtypeStruct((*spec.kernel_shape[:-1], spec.width), np.float32)
-            for name, spec in self.specs.items()
-        }
-        abstract = nnx.eval_shape(lambda kernels: Network(self.specs, kernels), kernels)
-        return nnx.split(abstract, nnx.Param, nnx.BatchStat)[0]
+    @property
+    def specs(self) -> Mapping[str, LayerSpec]:
+        """Empty for the user's own model."""
+        return self.net.specs if isinstance(self.net, BuiltIn) else {}
+
+    def fit_for_loops(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, free of the native convolutions that only the user's own model has."""
+        return function if self.specs else fast_convolutions(function)
 
     def initial_state(self, member: Member, inputs: Callable[[], Array]) -> State:
-        network = build_network(self.config.model, self.specs, member.key(INIT), inputs)
-        params = _variables(network, nnx.Param)
-        optimizer = make_optimizer(self.config.optimizer, 0.0).init(params)
-        return State(params, _variables(network, nnx.BatchStat), optimizer)
-
-    def network(self, params: PyTree, statistics: PyTree) -> Network:
-        # A copy, or a probe's pass would write the run's running statistics.
-        return nnx.merge(self.graph, params, statistics, copy=True)
+        params, statistics = self.net.init(self.config.model, member.key(INIT), inputs)
+        return State(params, statistics, make_optimizer(self.config.optimizer, 0.0).init(params))
 
     def batch(self, split: Split, rows: Array | slice | None, key: Array | None = None) -> Batch:
         """These rows, or all; augmented if there is a key and the config asks for it."""
@@ -105,20 +117,15 @@ class Task:
             x = augment(x, key)
         if self.classes is not None:
             y = jax.nn.one_hot(y, self.classes)[:, -self.outputs :]
-        return x, y.astype(x.dtype)
+        batch = x, y.astype(x.dtype)
+        if self.mesh is None:
+            return batch
+        by_example = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
+        return jax.lax.with_sharding_constraint(batch, by_example)
 
     def evaluation_loss(self, statistics: PyTree) -> Callable[[PyTree, Batch], Scalar]:
         """The mean loss an example in evaluation mode, as a function for the probes."""
-
-        def loss(params: PyTree, batch: Batch) -> Scalar:
-            outputs = self.network(params, statistics)(batch[0])
-            return self.criterion.per_example(outputs, batch[1]).mean()
-
-        return loss
-
-
-def _variables(network: Network, kind: type[nnx.Variable]) -> PyTree:
-    return nnx.to_pure_dict(nnx.state(network, kind))
+        return lambda params, batch: self.forward(params, statistics, batch, None)[0].mean()
 
 
 @dataclasses.dataclass
@@ -133,17 +140,20 @@ class Step:
     memory: PyTree = None  # What a probe that remembers left at its last call.
 
     @property
+    def config(self) -> RunConfig:
+        return self.task.config
+
+    @property
     def params(self) -> PyTree:
         return self.state.params
 
     @property
-    def layers(self) -> list[str]:
-        return list(self.task.specs)
+    def layers(self) -> Layers:
+        return self.task.net.layers
 
     @property
     def learning_rate(self) -> Scalar:
-        config = self.task.config
-        multiple = rate_multiple(config.optimizer, config.train.steps, self.number)
+        multiple = rate_multiple(self.config.optimizer, self.config.train.steps, self.number)
         return self.member.learning_rate * multiple
 
     def __post_init__(self) -> None:
@@ -153,27 +163,24 @@ class Step:
 
     def forward(self, params: PyTree, tap: Tap = untapped) -> tuple[Scalar, tuple[Array, PyTree]]:
         """The loss in training mode, with the outputs and the new running statistics."""
-        network = self.task.network(params, self.state.statistics)
-        outputs = network(self.batch[0], self.noise_key, tap)
-        criterion = self.task.criterion
-        loss = criterion.total(criterion.per_example(outputs, self.batch[1]))
-        return loss, (outputs, _variables(network, nnx.BatchStat))
+        given = self.state.statistics, self.batch, self.noise_key, tap
+        losses, outputs, statistics = self.task.forward(params, *given)
+        return self.task.criterion.total(losses), (outputs, statistics)
 
     def loss(self, params: PyTree) -> Scalar:
         return self.forward(params)[0]
 
     def take(self) -> tuple[State, dict[str, Scalar]]:
         """The state after the update, and the metrics before it."""
-        gradient_of = jax.value_and_grad(self.forward, has_aux=True)
+        gradient_of = jax.value_and_grad(self.task.fit_for_loops(self.forward), has_aux=True)
         (loss, (outputs, statistics)), gradient = gradient_of(self.params)
-        optimizer = make_optimizer(self.task.config.optimizer, self.learning_rate)
+        optimizer = make_optimizer(self.config.optimizer, self.learning_rate)
         updates, optimizer_state = optimizer.update(gradient, self.state.optimizer, self.params)
         metrics = {"train/loss": loss}
         if self.task.classes is not None:
             metrics["train/accuracy"] = self.task.criterion.correct(outputs, self.batch[1]).mean()
-        return State(
-            optax.apply_updates(self.params, updates), statistics, optimizer_state
-        ), metrics
+        params = optax.apply_updates(self.params, updates)
+        return State(params, statistics, optimizer_state), metrics
 
     def new_params(self) -> PyTree:
         return self.take()[0].params

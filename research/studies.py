@@ -4,16 +4,14 @@ import dataclasses
 import itertools
 import math
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from research.config import RunConfig, Scale, full_path
-from research.errors import InputError, unknown
+from research.config import RunConfig, Scale, check_run_count, full_path
+from research.errors import InputError, blamed_on, unknown
 
-MOST_RUNS = 100_000
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds both folders inside the package; a checkout has them beside it.
 _HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
@@ -52,11 +50,13 @@ class StudyFile:
 
     def runs(self, scale: Scale) -> list[RunConfig]:
         runs = getattr(self.module, "runs", None)
-        configs = list(_guarded(self.path, lambda: runs(scale))) if callable(runs) else []
+        with blamed_on(self.path.name):
+            configs = list(runs(scale)) if callable(runs) else []
         if not configs or not all(isinstance(config, RunConfig) for config in configs):
             raise InputError(
                 f"{self.path} must define runs(scale), which returns a list of research.RunConfig."
             )
+        check_run_count(len(configs))
         return configs
 
     def afterwards(self, run: RunConfig) -> Sequence[str]:
@@ -86,18 +86,9 @@ def _import(path: Path) -> ModuleType:
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     # From the source, since cached bytecode misses an edit of equal length in the same second.
-    _guarded(path, lambda: exec(compile(path.read_bytes(), path, "exec"), vars(module)))
+    with blamed_on(path.name):
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
-
-
-def _guarded(path: Path, action: Callable[[], Any]) -> Any:
-    try:
-        return action()
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        raise InputError(f"{path}{''.join(lines[-1:])}: {cause}") from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,11 +118,7 @@ class Overrides:
             return _distinct(configs)
         first = {path: values[0] for path, values in self.swept.items()}
         bases = _merged(config.set({**self.fixed, **first}) for config in configs)
-        count = len(bases) * math.prod(map(len, self.swept.values()))
-        if count > MOST_RUNS:
-            raise InputError(
-                f"This sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Split it up."
-            )
+        check_run_count(len(bases) * math.prod(map(len, self.swept.values())))
         points = itertools.product(*self.swept.values())
         grid = [dict(zip(self.swept, point, strict=True)) for point in points]
         runs = _distinct(base.set(point) for base in bases for point in grid)

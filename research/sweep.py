@@ -1,35 +1,36 @@
 """Trains the runs that a work directory lacks: groups them, places them, and saves as it goes."""
 
+import contextlib
 import dataclasses
-import functools
 import json
+import math
 import os
 import queue
 import re
+import shutil
 import threading
-import time
+import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
+from jax.sharding import Mesh
+from rich.filesize import decimal
 
-from research.config import RunConfig, varying
-from research.errors import InputError
+from research.config import RunConfig, check_run_count, varying
+from research.errors import InputError, explain, is_out_of_room
 from research.plan import PlannedRun, Planner
 from research.programs import Programs
 from research.provenance import provenance
-from research.records import Records
 from research.store import workdir as store
-from research.store.folder import Folder, exclusive
+from research.store.folder import MANIFEST, Folder, exclusive
 from research.store.runs import Runs
+from research.store.writer import Writer
 from research.train import Trainer
 
 MOST_MEMBERS = 64  # Seeds of a tiny net that train as one.
-SEGMENT_BYTES = 2**26  # Measurements are saved once this much is waiting,
-SAVE_SECONDS = 120  # or this long has passed.
 # On CPU, two smaller runs at once hide each other's compilation and serial stretches.
 MOST_PARAMETERS_SIDE_BY_SIDE = 5 * 10**6
 
@@ -43,14 +44,20 @@ class Job:
     run: PlannedRun  # Any of its members.
     configs: list[RunConfig]
     path: Path
-    folder: Folder | None = None
     step: int = 0
     error: Exception | None = None
 
+    def work(self, start: int, stop: int | None = None) -> float:
+        """In multiplications. A step also has a fixed cost, which is all that a tiny net pays."""
+        steps = (self.run.config.train.steps if stop is None else stop) - start
+        return steps * len(self.configs) * (self.run.task.multiplications + 5e4)
+
 
 class Sweep:
-    def __init__(self, workdir: Path) -> None:
+    def __init__(self, workdir: Path, shard_batch: bool = False) -> None:
+        """Runs spread over the local devices or, with `shard_batch`, each batch does."""
         self.workdir = workdir
+        self._mesh = Mesh(jax.local_devices(), ("batch",)) if shard_batch else None
         self.jobs: list[Job] = []
         self.stopping = threading.Event()  # Set it, and every job saves and returns.
         folders = {folder.path.name: folder for folder in store.folders(workdir)}
@@ -73,7 +80,7 @@ class Sweep:
                 arms.setdefault(arm, {})[run.identity] = run
             elif folder := self._unfinished.pop(self._places[run.identity][0], None):
                 step = folder.manifest["step"]
-                self.jobs.append(Job(run, folder.configs, folder.path, folder, step))
+                self.jobs.append(Job(run, folder.configs, folder.path, step))
         named = [path for path in varying(run.config for run in runs) if path != "seed"]
         for by_identity in arms.values():
             seeds = list(by_identity.values())
@@ -88,10 +95,24 @@ class Sweep:
         seeds = f"seed{first.config.seed}" if len(members) == 1 else f"{len(members)}seeds"
         name = re.sub(r"[^A-Za-z0-9_.]+", "-", "-".join([*words, seeds])).strip("-.")
         path = self.workdir / f"{name}-{first.identity[:10]}"
-        while path.exists():  # A damaged folder is left for its owner to look at.
+        # A damaged folder is left for its owner to look at.
+        while (path / MANIFEST).exists() or any(path.glob("segment_*")):
             path = path.with_name(f"{path.name}_")
         self.jobs.append(Job(first, [member.config for member in members], path))
         self._places |= {member.identity: (path.name, i) for i, member in enumerate(members)}
+
+    def check_room(self) -> None:
+        # Equal units compress more than a hundredfold.
+        jobs = [job for job in self.jobs if not job.run.stays_symmetric]
+        needed, free = disk_bytes(jobs), shutil.disk_usage(self.workdir).free
+        if needed > free:
+            train = max(jobs, key=lambda job: job.run.disk_bytes).run.config.train
+            every = math.ceil(train.cadence(train.weights_every) * needed / max(0.9 * free, 1))
+            fix = f"--set train.weights_every={every}" if 0 < every < train.steps else "fewer runs"
+            raise InputError(
+                f"These runs need about {decimal(needed)}, and {self.workdir} has {decimal(free)} "
+                f"free. Use another --workdir, or {fix}."
+            )
 
     def train(self, finished: Callable[[Job], None] = lambda job: None) -> None:
         """Runs every job, on all local devices. A job that raises keeps its error to itself."""
@@ -106,10 +127,12 @@ class Sweep:
                 except queue.Empty:
                     return
                 try:
-                    with jax.default_device(device):
-                        self._train(job, device)
+                    self._attempt(job, device)
                 except Exception as error:
+                    traceback.clear_frames(error.__traceback__)  # They hold the run's arrays.
                     job.error = error
+                    if is_out_of_room(error):
+                        self.stopping.set()
                 finished(job)
 
         devices = self._devices()
@@ -121,99 +144,90 @@ class Sweep:
                 raise
 
     def trainer(self, run: PlannedRun, configs: Sequence[RunConfig], device: Any) -> Trainer:
-        task = dataclasses.replace(run.task, config=_what_compiles(run))
-        shapes = task.input_shape, task.outputs, task.batch_size, run.source, len(configs)
-        programs = self._programs.setdefault((_key(task.config), shapes, device), Programs(task))
-        return Trainer(configs, programs, *run.source.splits(device))
+        task = dataclasses.replace(run.task, config=_what_compiles(run), mesh=self._mesh)
+        key = _key(task.config), task.net, task.batch_size, run.source, len(configs), device
+        programs = self._programs.setdefault(key, Programs(task))
+        return Trainer(configs, programs, *run.source.splits(programs.placement or device))
 
     def _devices(self) -> list[Any]:
+        """One entry for each job that trains at a time."""
         devices = jax.local_devices()
+        if self._mesh:
+            return devices[:1]
         largest = max((job.run.task.parameters for job in self.jobs), default=0)
         shared = jax.default_backend() == "cpu" and len(devices) == 1 and (os.cpu_count() or 1) > 1
         return devices * (2 if shared and largest <= MOST_PARAMETERS_SIDE_BY_SIDE else 1)
 
-    def _train(self, job: Job, device: Any) -> None:
+    def _attempt(self, job: Job, device: Any) -> None:
+        job.path.mkdir(exist_ok=True)
+        # A process of a launch that was killed may outlive the one that held the work directory.
+        with exclusive(job.path), jax.default_device(device):
+            folder = _open_or_create(job)
+            try:
+                if not folder.manifest["done"]:
+                    self._train(job, folder, device)
+            except Exception as error:
+                with contextlib.suppress(OSError):
+                    folder.update(error=explain(error))
+                raise
+
+    def _train(self, job: Job, folder: Folder, device: Any) -> None:
         trainer = self.trainer(job.run, job.configs, device)
-        folder = job.folder or Folder.create(
-            job.path,
-            job.configs,
-            data=job.run.facts._asdict(),
-            code_digest=job.run.code_digest,
-            layers=list(job.run.task.specs),
-        )
         if folder.manifest["checkpoint"]:
             trainer.restore(folder.manifest["step"], folder.restore(list(trainer.checkpoint())))
             trainer.diverged_at = list(folder.manifest["diverged_at"])
-        history = [*folder.manifest["provenance"], provenance(device, trainer.step)]
         train = job.run.config.train
-        every, saved_at = train.cadence(train.checkpoint_every), time.monotonic()
-        with _Writer(folder, history) as writer:
+        every = train.cadence(train.checkpoint_every)
+        devices = list(self._mesh.devices) if self._mesh else [device]
+        with contextlib.closing(Writer(folder, provenance(devices, trainer.step))) as writer:
             for _ in trainer.chunks():
                 job.step = trainer.step
                 stopping = self.stopping.is_set()
-                if (
-                    trainer.done
-                    or stopping
-                    or (every and trainer.step % every == 0 and trainer.step < train.steps)
-                    or trainer.collected_bytes >= SEGMENT_BYTES
-                    or time.monotonic() - saved_at >= SAVE_SECONDS
-                ):
-                    writer.save(trainer)
-                    saved_at = time.monotonic()
+                due = every and trainer.step % every == 0 and trainer.step < train.steps
+                if trainer.done or stopping or due or writer.is_due(trainer.collected_bytes):
+                    records = trainer.collect()  # This is what finds a divergence.
+                    progress = {"step": trainer.step, "diverged_at": list(trainer.diverged_at)}
+                    writer.save(records, trainer.checkpoint(), done=trainer.done, **progress)
                 if stopping:
                     return
+
+
+def disk_bytes(jobs: Sequence[Job]) -> int:
+    """What is still to be written, before compression."""
+    left = (1 - job.step / job.run.config.train.steps for job in jobs)
+    sizes = (job.run.disk_bytes * len(job.configs) for job in jobs)
+    return round(sum(share * size for share, size in zip(left, sizes, strict=True)))
+
+
+def _open_or_create(job: Job) -> Folder:
+    if (job.path / MANIFEST).exists():
+        return Folder(job.path)
+    run = job.run
+    facts = {"data": run.facts._asdict(), "layers": list(run.task.net.layers)}
+    return Folder.create(job.path, job.configs, code_digest=run.code_digest, **facts)
 
 
 def run_sweep(
     configs: Sequence[RunConfig],
     workdir: str | os.PathLike[str],
     data_dir: str | os.PathLike[str] | None = None,
+    *,
+    shard_batch: bool = False,
 ) -> Runs:
     """Trains whichever of `configs` the work directory lacks, and returns all their runs."""
+    check_run_count(len(configs))
     planned = Planner(data_dir).plan(configs)
     path = Path(workdir).expanduser()
     with exclusive(path):
-        sweep = Sweep(path)
+        sweep = Sweep(path, shard_batch)
         launched = store.Launched(path.name, None, sweep.add(planned), "custom", [], [])
+        sweep.check_room()
         store.record_launch(path, [launched])
         sweep.train()
     for job in sweep.jobs:
         if job.error:
             raise job.error
     return store.launched_runs(path)[0][1]
-
-
-class _Writer:
-    """Saves in the background, one segment at a time, so that memory stays flat."""
-
-    def __init__(self, folder: Folder, history: list[dict[str, Any]]) -> None:
-        self._append = functools.partial(folder.append, provenance=history)
-        self._thread = ThreadPoolExecutor(1)
-        self._buffers: dict[str, np.ndarray] = {}
-        self._writing: Future[None] | None = None
-
-    def __enter__(self) -> "_Writer":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._thread:
-            self._wait()
-
-    def save(self, trainer: Trainer) -> None:
-        records, state = trainer.collect(), trainer.checkpoint()
-        progress = {"step": trainer.step, "done": trainer.done}
-        self._wait()
-        self._writing = self._thread.submit(
-            self._write, records, state, diverged_at=list(trainer.diverged_at), **progress
-        )
-
-    def _write(self, records: Records, state: dict[str, Any], **progress: Any) -> None:
-        arrays = {name: np.asarray(array) for name, array in state.items()}
-        self._append(records.tracks(self._buffers), arrays, **progress)
-
-    def _wait(self) -> None:
-        if self._writing:
-            self._writing.result()
 
 
 def _key(config: RunConfig) -> str:

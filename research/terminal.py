@@ -38,16 +38,11 @@ def train_with_progress(sweep: Sweep) -> None:
     finished: set[Job] = set()
     began, ended = time.monotonic(), threading.Event()
     first_steps = {job: job.step for job in sweep.jobs}
-
-    def work(job: Job, step: int) -> float:
-        # A step has a fixed cost as well, which is all that a tiny net pays.
-        return (step - first_steps[job]) * len(job.configs) * (job.run.task.multiplications + 5e4)
-
-    total = sum(work(job, job.run.config.train.steps) for job in sweep.jobs) or 1
+    total = sum(job.work(job.step) for job in sweep.jobs) or 1
 
     def status() -> tuple[float, str]:
-        reached = ((j, j.run.config.train.steps if j in finished else j.step) for j in sweep.jobs)
-        share = sum(work(job, step) for job, step in reached) / total
+        reached = ((job, None if job in finished else job.step) for job in sweep.jobs)
+        share = sum(job.work(first_steps[job], step) for job, step in reached) / total
         runs = [sum(len(job.configs) for job in jobs) for jobs in (list(finished), sweep.jobs)]
         text = f"{runs[0]} of {runs[1]} runs"
         if share > 0.005:

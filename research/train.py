@@ -1,6 +1,7 @@
 """Trains the seeds of one arm in chunks of steps, and measures between chunks. No files here."""
 
 import collections
+import dataclasses
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from research.measurements import PROBES
 from research.probes.layers import leaf_paths
 from research.programs import BLOCK, TRACED_STEPS, Feed, Programs
 from research.records import OPTIMIZER, WEIGHTS, Records
-from research.step import Member, State, Task
+from research.step import Member, State
 
 CHUNK_SECONDS = 4.0  # Long enough to hide the cost of a call, short enough to answer Ctrl-C.
 MOST_TRACED_BYTES = 2**22
@@ -39,7 +40,7 @@ class Trainer:
         self._feed: tuple[int, Feed] | None = None
         self._seeds = [config.seed for config in configs]
         rates = [config.optimizer.learning_rate for config in configs]
-        self._members = Member(*jax.device_put((np.array(self._seeds, np.uint32), np.array(rates))))
+        self._members = Member(*self._put((np.array(self._seeds, np.uint32), np.array(rates))))
         self.state = self._initial_state()
         self._names = _state_names(self.state)
         # A small state is kept inside the loop, where a call a step would cost more than the step.
@@ -83,7 +84,7 @@ class Trainer:
 
     def restore(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
         """Goes to `step`, with these arrays in place of those of the same name."""
-        leaves = [jnp.asarray(arrays.get(name, now)) for name, now in self.checkpoint().items()]
+        leaves = self._put([arrays.get(name, now) for name, now in self.checkpoint().items()])
         structure = jax.tree.structure((self.state, self.memory))
         self.state, self.memory = jax.tree.unflatten(structure, leaves)
         self.step = step
@@ -97,7 +98,7 @@ class Trainer:
         if PROBES[name].remembers:
             self.memory[name] = found.pop("memory")
         for key, value in found.items():
-            dims = PROBES[name].dims.get(key) or PROBES[name].dims.get(value.ndim - 1)
+            dims = PROBES[name].axes(key, value.ndim - 1)
             self._records.add(f"{name}/{key}", self.step, value, dims)
 
     def feed(self) -> Feed:
@@ -110,15 +111,17 @@ class Trainer:
                 rows = np.stack(
                     [batch_indices(seed, steps, examples, size) for seed in self._seeds]
                 )
-            self._feed = block, jax.device_put(Feed(self._members, rows))
+            self._feed = block, self._put(Feed(self._members, rows))
         return self._feed[1]
 
+    def _put(self, arrays: PyTree) -> PyTree:
+        return jax.device_put(arrays, self.programs.placement)
+
     def _blank(self) -> PyTree:
-        return jax.tree.map(jnp.zeros_like, self.state.params)
+        return self._put(jax.tree.map(jnp.zeros_like, self.state.params))
 
     def _initial_state(self) -> State:
-        task = self.programs.task
-        own = Task(self.config, task.input_shape, task.outputs, task.classes, task.batch_size)
+        own = dataclasses.replace(self.programs.task, config=self.config, mesh=None)
 
         def of_seed(seed: int) -> State:
             def inputs() -> jax.Array:
@@ -130,7 +133,7 @@ class Trainer:
 
         with jax.default_matmul_precision("highest"):
             states = [of_seed(seed) for seed in self._seeds]
-        return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *states))
+        return self._put(jax.tree.map(lambda *leaves: np.stack(leaves), *states))
 
     def _measure(self) -> None:
         train = self.config.train

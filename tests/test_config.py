@@ -43,7 +43,7 @@ def test_values_as_people_type_them(text, path, value):
         ("model.conv=vgg12", "Unknown model.conv"),
         ("probes.drif=5", "Did you mean 'drift'"),
         ("model.layer_init.layer_9=he", "layer_1, layer_2, layer_3"),
-        ("name=adam", "data.name or optimizer.name"),
+        ("name=adam", "data.name or model.name or optimizer.name"),
         ("optimizer.learning_rate=-0.1", "must be 0 or more"),
         ("optimizer.learning_rate=0,1", "finite number"),
         ("optimizer.learning_rate=nan", "finite number"),

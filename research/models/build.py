@@ -1,16 +1,57 @@
-"""Builds a network with its initial weights."""
+"""The built-in networks as pure functions, and their initial weights."""
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from flax import nnx
+from jaxtyping import Array, PyTree
 
 from research.config import ModelConfig
 from research.models.architecture import LayerSpec
 from research.models.initializers import INITIALIZERS
-from research.models.network import Network
+from research.models.network import Network, Tap, untapped
+
+
+class BuiltIn:
+    def __init__(self, specs: Mapping[str, LayerSpec]) -> None:
+        self.specs, self.layers = specs, list(specs)
+        self.parameters = sum(spec.parameters for spec in specs.values())
+        # In one example's forward pass.
+        self.multiplications = sum(spec.parameters * spec.positions for spec in specs.values())
+
+    def init(self, model: ModelConfig, key: Array, inputs: Callable[[], Array]) -> tuple[Any, Any]:
+        """The parameters, and the norms' running statistics."""
+        network = build_network(model, self.specs, key, inputs)
+        return _variables(network, nnx.Param), _variables(network, nnx.BatchStat)
+
+    def apply(
+        self,
+        params: PyTree,
+        statistics: PyTree,
+        x: Array,
+        key: Array | None = None,
+        tap: Tap = untapped,
+    ) -> tuple[Array, PyTree]:
+        """The outputs and the new statistics: in training mode given a key, else in evaluation."""
+        # A copy, or a probe's pass would write the run's running statistics.
+        network = nnx.merge(self._graph, params, statistics, copy=True)
+        return network(x, key, tap), _variables(network, nnx.BatchStat)
+
+    @functools.cached_property
+    def _graph(self) -> nnx.GraphDef:
+        kernels = {
+            name: jax.ShapeDtypeStruct((*spec.kernel_shape[:-1], spec.width), jnp.float32)
+            for name, spec in self.specs.items()
+        }
+        abstract = nnx.eval_shape(lambda kernels: Network(self.specs, kernels), kernels)
+        return nnx.split(abstract, nnx.Param, nnx.BatchStat)[0]
+
+
+def _variables(network: Network, kind: type[nnx.Variable]) -> PyTree:
+    return nnx.to_pure_dict(nnx.state(network, kind))
 
 
 def build_network(

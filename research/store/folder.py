@@ -19,7 +19,7 @@ import numpy as np
 
 from research.config import RunConfig
 from research.errors import InputError
-from research.records import Track
+from research.records import OPTIMIZER, WEIGHTS, Track
 from research.store import arrays
 
 FORMAT_VERSION = 1
@@ -52,9 +52,9 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def exclusive(directory: Path) -> Iterator[None]:
-    """Creates a directory, and keeps other writers out of it."""
-    lock = filelock.FileLock(directory / ".lock", blocking=False)
+def exclusive(directory: Path, patience: float = 0) -> Iterator[None]:
+    """Creates a directory, and keeps other writers out. Waits `patience` seconds for its turn."""
+    lock = filelock.FileLock(directory / ".lock", timeout=patience)
     try:
         directory.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -105,12 +105,32 @@ class Folder:
         self, tracks: Mapping[str, Track], state: Mapping[str, np.ndarray], **progress: Any
     ) -> None:
         """Saves what was measured since the last call, and the state to go on from."""
-        checkpoint = f"checkpoint_{len(self.manifest['segments']):06d}"
-        arrays.save(self.path / checkpoint, state)
-        self._add_segment(tracks, checkpoint=checkpoint, **progress)
+        checkpoint = f"checkpoint_{len(self.manifest['segments']):06d}" if state else None
+        self._save(checkpoint, state)
+        self._add_segment(tracks, checkpoint=checkpoint, error=None, **progress)
         for stale in self.path.glob("checkpoint_*"):
             if stale.name != checkpoint:
                 shutil.rmtree(stale)
+
+    def update(self, **changes: Any) -> None:
+        manifest = self.manifest | changes
+        write_json(self.path / MANIFEST, manifest)
+        self.manifest = manifest
+        self._series.clear()
+
+    def check_whole(self) -> None:
+        """Raises `OSError` if a file is missing or cut short, as after an interrupted copy."""
+        for name, tracks in self.manifest["segments"].items():
+            if tracks:
+                (self.path / name).stat()
+        for name, size in self.manifest.get("sizes", {}).items():
+            if (self.path / name).stat().st_size != size:
+                raise OSError(f"{name} is not of the size that was written")
+
+    def set_findings(self, member: int, findings: Mapping[int, list[dict[str, str]]]) -> None:
+        with self._amending():
+            by_step = {str(step): found for step, found in findings.items()}
+            self.update(findings={**self.manifest.get("findings", {}), str(member): by_step})
 
     def stamp(self, probe: str, member: int) -> str | None:
         """What `set_for_member` was last given for this probe."""
@@ -124,10 +144,8 @@ class Folder:
         def stays(key: str) -> bool:
             return not (key.startswith(f"{probe}/") and key.endswith(f"@{member}"))
 
-        with exclusive(self.path):
-            now = read_json(self.path / MANIFEST)
-            if not now["done"]:  # Its trainer would overwrite the manifest.
-                raise InputError(f"{self.path} is unfinished. Launch it again to finish it first.")
+        with self._amending():
+            now = self.manifest
             self.manifest = now | {
                 "segments": {
                     name: [*filter(stays, keys)] for name, keys in now["segments"].items()
@@ -137,6 +155,20 @@ class Folder:
             stamps = {**now.get("stamps", {}), f"{probe}@{member}": stamp}
             self._add_segment({f"{key}@{member}": t for key, t in tracks.items()}, stamps=stamps)
 
+    @contextlib.contextmanager
+    def _amending(self) -> Iterator[None]:
+        with exclusive(self.path, patience=10):
+            self.manifest = read_json(self.path / MANIFEST)
+            if not self.manifest["done"]:  # Its trainer would overwrite the manifest.
+                raise InputError(f"{self.path} is unfinished. Launch it again to finish it first.")
+            yield
+
+    def _save(self, name: str | None, content: Mapping[str, np.ndarray]) -> None:
+        from research.store import checkpoint  # Reading runs needs no orbax.
+
+        if name and content:
+            checkpoint.save(self.path / name, content)
+
     def _add_segment(self, tracks: Mapping[str, Track], **changes: Any) -> None:
         name, content, axes = f"segment_{len(self.manifest['segments']):06d}", {}, {}
         for key, track in tracks.items():
@@ -144,26 +176,29 @@ class Folder:
             content[f"{key}/values"] = track.values.reshape(*track.values.shape[:2], -1)
             content[f"{key}/steps"] = track.steps
             axes[key] = {"dims": track.dims, "shape": track.values.shape[2:]}
-        if content:
-            arrays.save(self.path / name, content)
-        manifest = {
-            **self.manifest,
+        self._save(name, content)
+        files = [*self.path.glob(f"{name}/manifest.ocdbt"), *self.path.glob(f"{name}/**/d/*")]
+        sizes = {file.relative_to(self.path).as_posix(): file.stat().st_size for file in files}
+        self.update(
             **changes,
-            "segments": {**self.manifest["segments"], name: list(tracks)},
-            "tracks": {**self.manifest["tracks"], **axes},
-        }
-        write_json(self.path / MANIFEST, manifest)
-        self.manifest = manifest
-        self._series.clear()
+            segments={**self.manifest["segments"], name: list(tracks)},
+            tracks={**self.manifest["tracks"], **axes},
+            sizes={**self.manifest.get("sizes", {}), **(sizes if content else {})},
+        )
 
     def restore(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         return {name: arrays.read(self.path / self.manifest["checkpoint"], name) for name in names}
 
+    @property
+    def state_tracks(self) -> list[str]:
+        shared = (key for key in self.manifest["tracks"] if "@" not in key)
+        return [key for key in shared if key.startswith((WEIGHTS, OPTIMIZER))]
+
     def tracks(self, member: int) -> dict[str, Any]:
         """The axes of each track that a member has, be it shared or its own."""
+        own = f"@{member}"
         found = self.manifest["tracks"].items()
-        named = ((key.removesuffix(f"@{member}"), axes) for key, axes in found)
-        return {key: axes for key, axes in named if "@" not in key}
+        return {k.removesuffix(own): axes for k, axes in found if k.endswith(own) or "@" not in k}
 
     def open_track(self, key: str, part: str) -> list[Any]:
         """The "steps" or the "values" of a track in each segment that has it, all unread."""

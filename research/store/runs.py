@@ -11,7 +11,7 @@ import xarray as xr
 
 from research.config import RunConfig, varying
 from research.errors import MissingRuns, unknown
-from research.records import OPTIMIZER, WEIGHTS
+from research.records import WEIGHTS
 from research.store.folder import Folder
 from research.store.trajectory import Trajectory
 
@@ -22,10 +22,10 @@ class DataFacts(NamedTuple):
     name: str
     digest: str
     credit: str
-    examples: int
+    examples: int  # 0 for a recorded loop, whose data is not known.
     input_shape: list[int]
     class_frequencies: list[float] | None  # None for regression.
-    chance_loss: float  # Of the best answer that ignores the input.
+    chance_loss: float  # Of the best answer that ignores the input; a recorded loop's first loss.
     constant_inputs: list[int]  # Flat positions that are 0 in every example, unscaled.
 
 
@@ -57,13 +57,24 @@ class Run:
         return self.folder.manifest["provenance"]
 
     @property
+    def error(self) -> str | None:
+        """What an unfinished run raised when it was last launched."""
+        return self.folder.manifest.get("error")
+
+    @property
+    def findings(self) -> dict[int, list[dict[str, str]]]:
+        """By step, the `kind`, `layer` and `message` of each finding. Empty if not diagnosed."""
+        by_step = self.folder.manifest.get("findings", {}).get(str(self.member), {})
+        return {int(step): found for step, found in by_step.items()}
+
+    @property
     def series_names(self) -> list[str]:
-        tracks = self.folder.tracks(self.member)
-        return [key for key in tracks if not key.startswith((WEIGHTS, OPTIMIZER))]
+        state = set(self.folder.state_tracks)
+        return [key for key in self.folder.tracks(self.member) if key not in state]
 
     @property
     def weight_names(self) -> list[str]:
-        tracks = self.folder.manifest["tracks"]
+        tracks = self.folder.state_tracks
         return [key.removeprefix(WEIGHTS) for key in tracks if key.startswith(WEIGHTS)]
 
     @functools.cached_property
@@ -76,12 +87,12 @@ class Run:
     @property
     def converged(self) -> bool:
         """Whether the loss ended finite, and more than 2% below that of guessing."""
-        return self.final_loss < 0.98 * self.data.chance_loss
+        return self.final_loss < self.data.chance_loss - 0.02 * abs(self.data.chance_loss)
 
     def final(self, name: str) -> float:
         """A scalar series' last value. Minibatch series are averaged over the last 5% of steps."""
         steps, values = self._read(name)
-        noisy = name.startswith("train/") and self._batch_size < self.data.examples
+        noisy = name.startswith("train/") and self._batch_size != self.data.examples
         if not len(steps):
             return math.nan
         return float(values[steps >= steps[-1] * (0.95 if noisy else 1)].mean())
@@ -96,6 +107,7 @@ class Run:
             "mode": "evaluation" if name.startswith(_IN_EVALUATION_MODE) else "training",
             "batch_size": self._batch_size,
             "precision": self.config.train.precision,
+            **self.folder.manifest.get("conditions", {}),
         }
         return xr.DataArray(values, coords, ("step", *dims), name=name, attrs=attrs)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from research.config import RECORDED, RunConfig
 from research.errors import InputError
 from research.store.folder import MANIFEST, Folder, read_json, write_json
 from research.store.runs import Run, Runs
@@ -55,9 +56,7 @@ def folders(workdir: Path) -> Iterator[Folder]:
     for manifest in [*workdir.glob(MANIFEST), *sorted(workdir.glob(f"*/{MANIFEST}"))]:
         try:
             folder = Folder(manifest.parent)
-            for name, tracks in folder.manifest["segments"].items():
-                if tracks:
-                    (folder.path / name).stat()
+            folder.check_whole()
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -80,3 +79,23 @@ def last_launch(workdir: Path) -> list[Launched]:
 
 def record_launch(workdir: Path, studies: Sequence[Launched]) -> None:
     write_json(workdir / LAUNCH, {"studies": [study._asdict() for study in studies]})
+
+
+def record_loop(workdir: Path, folder: Folder) -> None:
+    """Adds a recorded run to the last launch, in place of any earlier one with its labels."""
+
+    def labels(config: RunConfig) -> RunConfig:
+        return config.set(steps=1, probes={})
+
+    studies, places = [], []
+    for study, runs in launched_runs(workdir):
+        if study.scale == RECORDED:
+            places += [
+                (r.path.name, 0) for r in runs if labels(r.config) != labels(folder.configs[0])
+            ]
+        else:
+            studies.append(study)
+    places.append((folder.path.name, 0))
+    record_launch(
+        workdir, [*studies, Launched(workdir.resolve().name, None, places, RECORDED, [], [])]
+    )

@@ -1,0 +1,137 @@
+"""The processes of one launch. They share the work directory, and each trains its own runs."""
+
+import contextlib
+import itertools
+import json
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+
+from research.errors import InputError, explain
+
+T = TypeVar("T")
+LONGEST_WAIT_MS = 2**31 - 1  # 24 days. A process that dies ends the wait much sooner:
+HEARTBEAT_SECONDS = 30
+
+
+def join(coordinator: str | None, count: int | None, index: int | None) -> None:
+    """Starts `jax.distributed`. What is not given is detected, as under Slurm or on a TPU pod."""
+    given = [value is not None for value in (coordinator, count, index)]
+    host, _, port = (coordinator or "host:0").rpartition(":")
+    if not host or not port.isdigit():
+        raise InputError(f"--coordinator must be HOST:PORT, but is {coordinator!r}.")
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.config.update("jax_cpu_collectives_implementation", None)  # No array crosses hosts.
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            index,
+            cluster_detection_method="deactivate" if all(given) else None,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+            # JAX would listen on every interface, even for a cluster on one machine.
+            coordinator_bind_address=coordinator if host in ("localhost", "127.0.0.1") else None,
+        )
+    except ValueError as error:
+        raise InputError(
+            f"--distributed cannot start: {error} Outside Slurm, Open MPI or a TPU pod, give "
+            "--coordinator=HOST:PORT, --process_count=N and --process_index=I, from 0 to N - 1."
+        ) from None
+
+
+class Hosts:
+    """Without `join`, there is one process, and it waits for nobody."""
+
+    def __init__(self, workdir: Path) -> None:
+        joined = jax.distributed.is_initialized()
+        self.index: int = jax.process_index() if joined else 0
+        self.count: int = jax.process_count() if joined else 1
+        self.leads = self.index == 0
+        self._board = workdir / ".hosts"
+        self._meetings = itertools.count()
+
+    def share(self, work: Sequence[T], cost: Callable[[T], float] = lambda _: 1) -> list[T]:
+        """This process's part. The dearest piece left goes to whichever has least so far."""
+        loads, mine = [0.0] * self.count, set()
+        for i in sorted(range(len(work)), key=lambda i: -cost(work[i])):
+            idlest = loads.index(min(loads))
+            loads[idlest] += cost(work[i])
+            mine |= {i} if idlest == self.index else set()
+        return [work[i] for i in sorted(mine)]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[list[Any]]:
+        """All processes leave the block together, and if one raises, all do.
+
+        It gives a list to add notes to, which afterwards holds those of every process.
+        """
+        notes: list[Any] = []
+        try:
+            yield notes
+        except BaseException as error:
+            with contextlib.suppress(InputError):
+                self._exchange({"failure": explain(error)})
+            raise
+        reports = self._exchange({"notes": notes})
+        for index, report in enumerate(reports):
+            if "failure" in report:
+                raise InputError(f"Process {index} failed: {report['failure']}")
+        notes[:] = [note for report in reports for note in report["notes"]]
+
+    @contextlib.contextmanager
+    def stopping_as_one(self, stopping: threading.Event) -> Iterator[None]:
+        """Within the block, setting the event in one process sets it in all."""
+        if self.count == 1:
+            yield
+            return
+        sign, ended = self._board / "stop", threading.Event()
+
+        def watch() -> None:
+            while not ended.wait(0.5):
+                if stopping.is_set():
+                    sign.touch()
+                elif sign.exists():
+                    stopping.set()
+
+        with self.together():
+            sign.unlink(missing_ok=True)
+        with ThreadPoolExecutor(1) as watcher:
+            watcher.submit(watch)
+            try:
+                yield
+            finally:
+                ended.set()
+
+    def _exchange(self, report: dict[str, Any]) -> list[dict[str, Any]]:
+        """Through files, which also shows that the work directory really is shared."""
+        if self.count == 1:
+            return [report]
+        meeting = next(self._meetings)
+        paths = [self._board / f"{meeting}-{index}.json" for index in range(self.count)]
+        with contextlib.suppress(OSError):  # The others must not be left waiting.
+            self._board.mkdir(parents=True, exist_ok=True)
+            paths[self.index].write_text(json.dumps(report))
+        _wait_for_all(f"written {meeting}")
+        try:
+            return [json.loads(path.read_text()) for path in paths]
+        except (OSError, ValueError):
+            raise InputError(
+                f"The processes cannot all write to and read from {self._board.parent}. "
+                "Give them one --workdir, on a shared file system that has room."
+            ) from None
+        finally:
+            _wait_for_all(f"read {meeting}")
+            with contextlib.suppress(OSError):
+                paths[self.index].unlink()
+
+
+def _wait_for_all(name: str) -> None:
+    import orbax.checkpoint as ocp  # It has the one public way to the coordinator's barriers.
+
+    barrier = ocp.multihost.get_barrier_sync_fn()
+    with ThreadPoolExecutor(1) as waiter:  # The main thread stays free to handle signals.
+        waiter.submit(barrier, key=name, timeout_ms=LONGEST_WAIT_MS).result()

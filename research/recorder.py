@@ -1,0 +1,238 @@
+"""Lets the user's own training loop write the store that a launch writes."""
+
+import dataclasses
+import functools
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree, Scalar
+
+from research import launcher
+from research.config import RECORDED, RunConfig
+from research.convolutions import fast_convolutions
+from research.errors import InputError, explain, lookup
+from research.findings import findings
+from research.measurements import PROBES
+from research.objective import Objective, pure
+from research.probes.chunks import is_traced
+from research.probes.common import bind, distance, full_precision, norm
+from research.probes.layers import Layers, layer_groups, leaf_paths
+from research.provenance import provenance
+from research.records import WEIGHTS, Records
+from research.store import workdir as store
+from research.store.folder import Folder, exclusive
+from research.store.runs import DataFacts, Run
+from research.store.writer import Writer
+
+PATIENCE_SECONDS = 60  # For another recorder that is drawing the same report.
+
+
+class Recorder:
+    """Records a loop's loss, probes and weights, and writes a report when its block ends.
+
+    ```
+    with research.Recorder("runs/mine", loss_fn, probes={"drift": 10}) as recorder:
+        for batch in batches:
+            recorder.step(model, batch)
+            train_step(model, optimizer, batch)
+    ```
+
+    Args:
+      loss_fn: `loss_fn(model, batch)`, as for any probe.
+      layers: Regroups the parameters, as for any probe.
+      mode: What `loss_fn` runs the model in, "training" or "evaluation". It is stored.
+      fields: Config fields: `probes`, `log_every`, `weights_every`, `step_sizes`, and those that
+        label the run, such as `tag`, `seed` and `learning_rate`.
+    """
+
+    def __init__(
+        self,
+        workdir: str | os.PathLike[str],
+        loss_fn: Callable[..., Any],
+        *,
+        layers: Layers | None = None,
+        mode: str = "training",
+        **fields: Any,
+    ) -> None:
+        unknown = {"model.name": RECORDED, "data.name": RECORDED, "learning_rate": 0}
+        self._config = RunConfig().set(unknown).set(fields)
+        usable = {name: probe for name, probe in PROBES.items() if name != "norm_gradient"}
+        for name in self._config.probes:
+            lookup("probe for a recorder", name, usable)
+        lookup("mode", mode, dict.fromkeys(("training", "evaluation")))
+        self._workdir, self._loss_fn = Path(workdir).expanduser(), loss_fn
+        self._stated_layers, self._mode = layers, mode
+        self._is_open, self._number, self._finished = False, -1, -1
+        self._records, self._logged = Records(), dict[str, Array]()
+        self._memory: dict[str, PyTree] = {}
+        self._probe = jax.jit(self._measure, static_argnums=(0, 1))
+
+    def __enter__(self) -> "Recorder":
+        if self._number >= 0:
+            raise InputError("A recorder holds one run. Make a new one for the next.")
+        self._is_open = True
+        return self
+
+    def step(self, model: Any, batch: Any) -> None:
+        """Call it before each update, with that update's batch. It changes neither."""
+        if not self._is_open:
+            raise InputError("Use `with research.Recorder(...) as recorder:`, so that it saves.")
+        loss, *arrays = pure(self._loss_fn, model, batch)
+        if any(map(is_traced, jax.tree.leaves(arrays))):
+            raise InputError("recorder.step writes files. Call it outside your jitted step.")
+        logs = (self._number + 1) % self._config.train.log_every == 0
+        value, arrays = _snapshot(loss, logs, arrays)
+        now = Objective(loss, *arrays)
+        if self._number < 0:
+            self._begin(now, batch, float(value))
+        else:
+            self._finish_step(now.params)
+        self._number, self._now = self._number + 1, now
+        self._logged = {"train/loss": value} if logs else {}
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Adds numbers of your own to the current step, as in `{"test/accuracy": 0.9}`."""
+        if self._number < 0 or not self._is_open:
+            raise InputError("Call recorder.log after recorder.step, inside the `with` block.")
+        for name, value in values.items():
+            if isinstance(value, str | None) or np.size(value) != 1:
+                raise InputError(f"recorder.log takes single numbers, and {name!r} is not one.")
+            # As the member's own track, any name is free, even "optimizer/rate" or "recall@5".
+            self._logged[name if name == "train/loss" else f"{name}@0"] = value
+
+    @property
+    def run(self) -> Run:
+        """What has been saved so far."""
+        if self._number < 0:
+            raise InputError("Nothing is recorded yet. Call recorder.step first.")
+        return Run(Folder(self._folder.path), 0)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._is_open = False
+        if self._number < 0:
+            return
+        try:
+            self._finish_step(None, probing=error is None)
+        finally:
+            self._save(done=error is None)
+            self._writer.close()
+        if error is not None:
+            self._folder.update(error=explain(error))
+            return
+        # A loop may skip a bad batch and go on, so only a loss that stays broken is a divergence.
+        steps, losses = self._folder.series("train/loss", 0)
+        broken = np.logical_and.accumulate(~np.isfinite(losses[::-1, 0]))[::-1]
+        self._folder.update(diverged_at=[int(steps[broken][0]) if broken.any() else None])
+        ends = {0: self._first, self._number: self._now}
+        self._folder.set_findings(0, {at: findings(*x, self._layers) for at, x in ends.items()})
+        launcher.analyze(self._workdir, patience=PATIENCE_SECONDS)
+
+    def _begin(self, now: Objective, batch: Any, first_loss: float) -> None:
+        paths = leaf_paths(now.params)
+        groups = layer_groups(bind(now.loss, now.batch), now.params, self._stated_layers)
+        self._layers = {name: [paths[leaf] for leaf in leaves] for name, leaves in groups.items()}
+        self._first = now
+        sizes = [len(leaf) for leaf in jax.tree.leaves(batch) if np.ndim(leaf)]
+        self._config = self._config.set(batch_size=max(sizes, key=sizes.count, default=1))
+        leaves = jax.tree.leaves(now.params)
+        stated = jax.config.values["jax_default_matmul_precision"]
+        precision = stated or str(jnp.result_type(*leaves))
+        identity = uuid.uuid4().hex  # Nothing says that two loops did the same.
+        with exclusive(self._workdir, PATIENCE_SECONDS):
+            self._folder = Folder.create(
+                self._workdir / f"{RECORDED}-{identity[:10]}",
+                [self._config],
+                data=DataFacts("your own", "", "", 0, [], None, first_loss, [])._asdict(),
+                code_digest=identity,
+                layers=list(groups),
+                conditions={"mode": self._mode, "precision": precision},
+            )
+            store.record_loop(self._workdir, self._folder)
+        self._writer = Writer(self._folder, provenance(list(leaves[0].devices()), 0))
+
+    def _finish_step(self, new_params: PyTree | None, probing: bool = True) -> None:
+        """Records the current step, now that its update is known. The last step has none."""
+        number, every = self._number, self._config.train.weights_every
+        if self._finished == number:  # A probe raised, and the block is ending.
+            return
+        self._finished = number
+        for name, value in self._logged.items():
+            self._records.add(name, number, jnp.asarray(value, jnp.float32).reshape(1))
+        # The length of the loop is not known, so by default the gaps double.
+        saves = number & (number - 1) == 0 if every is None else number % (every or 2**62) == 0
+        if saves or new_params is None:
+            params = self._now.params
+            for path, leaf in zip(leaf_paths(params), jax.tree.leaves(params), strict=True):
+                self._records.add(WEIGHTS + path, number, np.asarray(leaf)[None])
+        for name, cadence in self._config.probes.items():
+            if probing and (number % cadence == 0 or new_params is None):
+                self._take(name, new_params)
+        if new_params is not None and self._writer.is_due(self._records.nbytes):
+            self._save(done=False)
+
+    def _take(self, name: str, new_params: PyTree | None) -> None:
+        loss, params, batch = self._now
+        if PROBES[name].remembers and name not in self._memory:
+            self._memory[name] = jax.tree.map(jnp.zeros_like, params)
+        try:
+            found = self._probe(name, loss, params, batch, new_params, self._memory.get(name))
+        except _NoUpdate:
+            return
+        self._memory[name] = found.pop("memory", None)
+        for key, value in found.items():
+            dims = PROBES[name].axes(key, value.ndim)
+            self._records.add(f"{name}/{key}", self._number, value[None], dims)
+
+    def _measure(self, name: str, loss: Any, params: PyTree, batch: Any, *rest: PyTree) -> Any:
+        step = _RecordedStep(self._config, self._layers, bind(loss, batch), params, *rest)
+        with full_precision():
+            return dict(PROBES[name].measure(step))  # type: ignore[arg-type]
+
+    def _save(self, done: bool) -> None:
+        records, self._records = self._records, Records()
+        config = self._config.set(steps=max(self._number, 1))
+        progress = {"step": self._number, "configs": [dataclasses.asdict(config)]}
+        self._writer.save(records, {}, done=done, **progress)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _snapshot(loss: Any, evaluates: bool, arrays: list[PyTree]) -> tuple[Any, list[PyTree]]:
+    """Copies, since the user's step may donate the arrays."""
+    with full_precision():
+        value = fast_convolutions(loss)(*arrays) if evaluates else None
+    return value, jax.tree.map(jnp.copy, arrays)
+
+
+class _NoUpdate(Exception):
+    """A probe needs the update of the last step, which the loop never took."""
+
+
+class _RecordedStep(NamedTuple):
+    """What a probe may ask of a `Step`, whatever the model."""
+
+    config: RunConfig
+    layers: Layers
+    loss: Callable[[PyTree], Scalar]
+    params: PyTree
+    updated: PyTree | None
+    memory: PyTree
+
+    def new_params(self) -> PyTree:
+        if self.updated is None:
+            raise _NoUpdate
+        return self.updated
+
+    @property
+    def learning_rate(self) -> Scalar:
+        """As stated, or else the rate at which plain descent would move as far as the update."""
+        if stated := self.config.optimizer.learning_rate:
+            return jnp.asarray(stated)
+        return distance(self.new_params(), self.params) / norm(
+            jax.grad(fast_convolutions(self.loss))(self.params)
+        )

@@ -1,0 +1,45 @@
+"""Saves a run in the background, one segment at a time, so that memory stays flat."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from research.records import Records
+from research.store.folder import Folder
+
+SEGMENT_BYTES = 2**26  # Measurements are saved once this much is waiting,
+SAVE_SECONDS = 120  # or this long has passed.
+
+
+class Writer:
+    def __init__(self, folder: Folder, provenance: dict[str, Any]) -> None:
+        self._folder, self._history = folder, [*folder.manifest["provenance"], provenance]
+        self._thread = ThreadPoolExecutor(1)
+        self._buffers: dict[str, np.ndarray] = {}
+        self._writing: Future[None] | None = None
+        self._saved_at = time.monotonic()
+
+    def is_due(self, waiting_bytes: int) -> bool:
+        return waiting_bytes >= SEGMENT_BYTES or time.monotonic() - self._saved_at >= SAVE_SECONDS
+
+    def save(self, records: Records, state: Mapping[str, Any], **progress: Any) -> None:
+        """Raises the error of the save before, if it had one."""
+        self._wait()
+        self._writing = self._thread.submit(self._write, records, state, progress)
+        self._saved_at = time.monotonic()
+
+    def close(self) -> None:
+        with self._thread:
+            self._wait()
+
+    def _write(self, records: Records, state: Mapping[str, Any], progress: dict[str, Any]) -> None:
+        arrays = {name: np.asarray(array) for name, array in state.items()}
+        tracks = records.tracks(self._buffers)
+        self._folder.append(tracks, arrays, provenance=self._history, **progress)
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()

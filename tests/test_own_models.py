@@ -1,0 +1,142 @@
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+import research
+from research.data.batches import batch_indices
+from research.models.own import MODELS
+from research.plan import Planner
+
+
+class Residual(nnx.Module):
+    def __init__(self, config, input_shape, outputs, rngs, depth=1):
+        self.stem = nnx.Conv(input_shape[-1], 4, (3, 3), rngs=rngs)
+        self.blocks = nnx.List(nnx.BatchNorm(4, momentum=0.5, rngs=rngs) for _ in range(depth))
+        self.drop = nnx.Dropout(config.dropout, rngs=rngs)
+        self.head = nnx.Linear(4, outputs, use_bias=False, rngs=rngs)
+
+    def __call__(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = x + nnx.relu(block(x))
+        return self.head(self.drop(x.mean((1, 2))))
+
+
+class Dense(linen.Module):
+    outputs: int
+    dropout: float
+
+    @linen.compact
+    def __call__(self, x, train):
+        x = linen.Dense(8, name="stem")(x.reshape(len(x), -1))
+        x = linen.relu(linen.BatchNorm(not train, momentum=0.5, name="norm")(x))
+        return linen.Dense(self.outputs, name="head")(linen.Dropout(self.dropout)(x, not train))
+
+
+def affine(config, input_shape, outputs, rngs):
+    params = {"w": rngs.normal((np.prod(input_shape), outputs)) / 10}
+    return params, lambda params, x: x.reshape(len(x), -1) @ params["w"]
+
+
+@pytest.fixture(autouse=True)
+def models(monkeypatch):
+    monkeypatch.setitem(MODELS, "nnx", Residual)
+    monkeypatch.setitem(MODELS, "linen", lambda config, _, n, rngs: Dense(n, config.dropout))
+    monkeypatch.setitem(MODELS, "plain", affine)
+    monkeypatch.setitem(MODELS, "flat", lambda *_: ({"w": 1.0}, lambda p, x: x.sum() * p["w"]))
+
+
+@pytest.fixture
+def base(small):
+    return small.set(hidden=research.RunConfig().model.hidden)
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "statistic"),
+    [
+        ("nnx", ["stem", "blocks/0", "head"], "blocks/0/mean"),
+        ("linen", ["stem", "norm", "head"], "batch_stats/norm/mean"),
+    ],
+)
+def test_a_module_trains_under_probes(name, layers, statistic, base, tmp_path):
+    probes = {"drift": 20, "activations": 20}
+    config = base.set({"model.name": name}, dropout=0.2, steps=60, probes=probes)
+    (run,) = research.run_sweep([config], tmp_path)
+    assert run.layers == layers and run.converged and run.final("test/accuracy") > 0.6
+    assert run.series("drift/l2")[:, 1:].min() > 0 and run.series("activations/std").max() > 0
+    assert run.weights(statistic)[-1].any() and not run.weights(statistic)[0].any()
+    step = research.replay(run)[1]
+    stored = run.series("train/loss").sel(step=step.number).item()
+    assert float(step.loss(step.params)) == pytest.approx(stored, rel=1e-4)
+
+    def outputs(key):
+        return step.task.forward(step.params, step.state.statistics, step.batch, key)[1]
+
+    keys = jax.random.split(jax.random.key(0))
+    assert (outputs(keys[0]) != outputs(keys[1])).any()
+    alone = step.task.forward(step.params, step.state.statistics, [x[:1] for x in step.batch], None)
+    np.testing.assert_allclose(alone[1], outputs(None)[:1], atol=1e-5)
+
+
+def test_a_plain_function_matches_a_loop_of_its_own(base, pictures, tmp_path):
+    runs = research.run_sweep([base.set({"model.name": "plain"}, seed=s) for s in (0, 1)], tmp_path)
+    data, w = np.load(pictures), runs[1].weights("w")[0]
+    assert (w != runs[0].weights("w")[0]).all()
+    x, y = data["x_train"].reshape(60, -1) / 255, data["y_train"]
+    for rows in batch_indices(1, range(20), 60, 16):
+        errors = jax.nn.softmax(x[rows] @ w) - np.eye(3)[y[rows]]
+        w = w - 0.1 * x[rows].T @ errors / 16
+    np.testing.assert_allclose(runs[1].weights("w")[-1], w, atol=1e-4)
+
+
+def test_options_reach_the_builder(base):
+    (run,) = Planner().plan([base.set({"model.name": "nnx", "model.options.depth": "2"})])
+    assert list(run.task.net.layers) == ["stem", "blocks/0", "blocks/1", "head"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"model.name": "nxn"}, "Did you mean 'nnx'"),
+        ({"model.name": "nnx", "model.options.dept": 2}, "dept"),
+        ({"model.name": "nnx", "model.norm": "group"}, "never reads config.norm"),
+        ({"model.name": "flat"}, r"shape \(2, 3\)"),
+        ({"model.name": "nnx", "probes.norm_gradient": 1}, "built-in"),
+        ({"model.options.depth": 2}, "Also set model.name"),
+    ],
+)
+def test_mistakes_are_explained(fields, message, base):
+    with pytest.raises(research.InputError, match=message):
+        Planner().plan([base.set(fields)])
+
+
+DIGESTS = """
+import sys
+from flax import linen, nnx
+from research.registry import code_digest
+
+SOURCE = '''
+class A(nnx.Module):
+    def __init__(self, rngs): self.layer = nnx.Linear(2, 2, rngs=rngs)
+    def __call__(self, x): return SLOPE * self.layer(x)
+class B(linen.Module):
+    width: int = 3
+    @linen.compact
+    def __call__(self, x): return SLOPE * linen.Dense(self.width)(x)
+'''
+for slope in "12":
+    exec(compile(SOURCE.replace("SLOPE", slope), "mine.py", "exec"))
+    print(code_digest(A), code_digest(lambda: B()))
+    B().init(nnx.Rngs(0)(), A(nnx.Rngs(0))(nnx.Rngs(0).normal((2,))))
+    print(code_digest(A), code_digest(lambda: B()))
+"""
+
+
+def test_a_modules_digest_follows_its_code_and_nothing_else():
+    first, second = (subprocess.check_output([sys.executable, "-c", DIGESTS]) for _ in range(2))
+    lines = first.splitlines()
+    assert first == second and lines[0] == lines[1] and len(set(first.split())) == 4
