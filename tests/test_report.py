@@ -184,7 +184,7 @@ def test_findings_are_summed_up_by_arm_and_listed_in_full(tmp_path, runs):
     page = Page(report(tmp_path, every, Study("Nothing", "Nothing?")).path)
     assert "script" not in page.tags
     for words in (
-        "in 1 of 2 diagnosed",
+        "in 1 of 2 runs diagnosed",
         "sick" + "dead units (2), step too large" + "none",
         "well" + "none" + "not diagnosed",
         f"dead units, a. {AWKWARD}",

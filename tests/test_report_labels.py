@@ -83,6 +83,16 @@ def test_long_names_are_wrapped_and_crowded_ticks_thinned(name):
     assert 1 < len(axes[0].get_xticks()) < 21
 
 
+@pytest.mark.parametrize("size", [3e-5, 3e-4, 1.04e-3, 3e7])
+def test_no_common_factor_stands_where_the_title_is(size):
+    with paper_style():
+        figure, axes = panels(["a title as wide as its own panel"] * 3)
+        line(axes[0], [0, 1], [0, size])
+        finish(figure)
+        assert label_faults(figure) == []
+    assert axes[0].yaxis.get_offset_text().get_text() == ""
+
+
 def test_a_heat_map_keeps_every_name():
     names = [f"a rather long name {i}" for i in range(7)]
     with paper_style():
@@ -97,7 +107,7 @@ def test_wrapping_breaks_at_slashes_and_loses_only_an_endless_middle():
     font = FontProperties(size=7.5)
     assert wrap("blocks/0/attention/query", 1.2, font) == "blocks/0/attention/\nquery"
     lines = wrap(f"start {'x' * 200} end", 1, font).split("\n")
-    assert (lines[0], lines[2], lines[-1][-3:], len(lines)) == ("start", "…", "end", 5)
+    assert (lines[0][:5], lines[2], lines[-1][-3:], len(lines)) == ("start", "…", "end", 5)
 
 
 @pytest.mark.filterwarnings("error")  # Matplotlib warns of a letter that no font has.

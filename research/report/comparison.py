@@ -144,7 +144,7 @@ def draw_by_layer(shown: Arms, group: list[View]) -> Figure:
 
 
 def ridges(shown: Arms) -> Figure:
-    """The last hidden layer's output through training, for each arm's first seed."""
+    """The last hidden layer's output, before any non-linearity, in each arm's first seed."""
     titles = [with_outcome(label, arm[:1]) for label, arm in shown.items()]
     figure, axes = panels(titles, columns=3, x="pre-activation", y="step")
     for ax, (run, *_) in zip(axes, shown.values(), strict=True):

@@ -159,13 +159,14 @@ def ridge(
     picked = usable[np.unique(np.linspace(0, len(usable) - 1, rows).round().astype(int))]
     steps = counts["step"].to_numpy()[picked]
     rise = 2.5 * (np.ptp(steps) / (len(steps) - 1) if len(steps) > 1 else 1)
+    hairline = (high[picked].max() - low[picked].min()) / 200
     for i, step, shade in zip(picked, steps, shades(len(steps)), strict=True):
         heights = counts.to_numpy()[i].astype(float)
         edges = np.linspace(low[i], high[i], len(heights) + 1)
         centres = (edges[1:] + edges[:-1]) / 2
         outline = step - rise * np.pad(heights / max(heights.max(), 1), 1)
         look: dict[str, Any] = {"facecolor": color or shade, "edgecolor": "white", "linewidth": 0.5}
-        if low[i] == high[i]:  # A spike has no area to fill.
+        if high[i] - low[i] <= hairline:  # A spike has no area to fill.
             look |= {"edgecolor": color or shade, "linewidth": 1.2}
         (drawn,) = ax.fill(np.r_[low[i], centres, high[i]], outline, alpha=0.9, **look)
         record(drawn, series=f"step {step}", x=centres, y=step, value=heights)

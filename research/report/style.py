@@ -169,7 +169,7 @@ def _tidy_ticks(axis: Axis) -> None:
         counts = axis.get_label_text().partition(",")[0] in ("step", "layer")
         bins = 4 if axis is axis.axes.xaxis else 5
         locator.set_params(nbins=bins, integer=counts, min_n_ticks=1 if counts else 2)
-        extreme = not 1e-4 < max(-low, high) < 1e6
+        extreme = not 1e-3 < max(-low, high) < 1e6
         if extreme and type(axis.get_major_formatter()) is ticker.ScalarFormatter:
             # Matplotlib would print a common factor above the axis, where the title is.
             axis.set_major_formatter(_power_of_ten)

@@ -1,7 +1,9 @@
 """From the studies of a launch to report.html, claims.json, figures/ and tensorboard/."""
 
+import contextlib
+import gc
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,7 +31,8 @@ class Report:
 
 def write_report(workdir: Path, sections: Sequence[Section]) -> Report:
     analyst = Analyst(Files(workdir))
-    chapters = [_chapter(section, analyst) for section in sections]
+    with _collecting_only_new_objects():
+        chapters = [_chapter(section, analyst) for section in sections]
     analyst.files.remove_stale()
 
     claims = [record for chapter in chapters for record in _records(chapter)]
@@ -43,6 +46,16 @@ def withdraw_report(workdir: Path) -> None:
     """Removes the verdicts of an earlier launch, which would pass for those of the next."""
     for name in ("report.html", "claims.json"):
         (workdir / name).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """Figures set off many full collections, each of which would walk all that JAX has made."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _chapter(section: Section, analyst: Analyst) -> Chapter:
