@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree, Scalar
 
 import research
 from benchmarks import peer, vgg
+from benchmarks.ours import Bench
 from benchmarks.timing import OURS, Row, race
 from research import data
 from research.probes.common import Loss
@@ -36,26 +37,33 @@ def sharpness_row(
     torch_batch: TorchBatch,
     seeds: int = 5,
     repeats: int = 5,
+    earlier: PyTree | None = None,
 ) -> Row:
     """Each tool gets the fewest iterations that come within `ERROR` of the truth, seed by seed.
 
     `loss(params, batch)` must be the mean cross-entropy of `model`, in evaluation mode.
+    `earlier` holds the weights one step before, to warm-start from.
     """
     measure = functools.partial(sharpness, loss, params, batch=batch)
     truth = float(measure(tolerance=ERROR / 10).value)
 
-    def ours(iterations: int, seed: int) -> float:
-        key = jax.random.key(seed)
-        return float(measure(key=key, tolerance=0.0, max_iterations=iterations).value)
+    def ours(iterations: int, seed: int, start: PyTree | None = None) -> float:
+        budget = {"tolerance": 0.0, "max_iterations": iterations}
+        return float(measure(key=jax.random.key(seed), start=start, **budget).value)
 
     def every_seed(name: str, estimate: Estimator) -> Callable[[], object]:
         budgets = [_fewest_iterations(name, estimate, seed, truth) for seed in range(seeds)]
         return lambda: [estimate(iterations, seed) for seed, iterations in enumerate(budgets)]
 
     estimators = {OURS: ours, **_peers(model.eval(), torch_batch)}
+    starts = {"": None}
+    if earlier is not None:
+        starts[", warm"] = sharpness(loss, earlier, batch=batch).vector
+        estimators[f"{OURS}, warm"] = functools.partial(ours, start=starts[", warm"])
     rivals = {name: every_seed(name, estimate) for name, estimate in estimators.items()}
     units = dict.fromkeys(rivals, seeds)
-    rivals[f"{OURS}, default tolerance"] = lambda: float(measure().value)
+    for how, start in starts.items():
+        rivals[f"{OURS}{how}, default tolerance"] = lambda v=start: float(measure(start=v).value)
     return race(work, rivals, units, repeats)
 
 
@@ -77,7 +85,7 @@ def _peers(model: torch.nn.Module, batch: TorchBatch) -> dict[str, Estimator]:
         torch.manual_seed(seed)
         model.zero_grad()
         with warnings.catch_warnings(action="ignore"):  # It calls backward(create_graph=True).
-            hessian = pyhessian.hessian(model, criterion, data=batch, cuda=False)
+            hessian = pyhessian.hessian(model, criterion, data=batch, cuda=batch[0].is_cuda)
         return hessian.eigenvalues(maxIter=iterations, tol=0)[0][0]
 
     def with_eigenthings(iterations: int, seed: int) -> float:
@@ -154,14 +162,14 @@ def _torch_mlp(params: PyTree) -> torch.nn.Module:
     for kernel, bias in params:
         linear = torch.nn.Linear(*kernel.shape)
         weights = {"weight": np.array(kernel).T, "bias": np.array(bias)}
-        linear.load_state_dict({name: torch.from_numpy(w) for name, w in weights.items()})
+        linear.load_state_dict({name: peer.tensor(w) for name, w in weights.items()})
         layers += [linear, torch.nn.ReLU()]
     return torch.nn.Sequential(*layers[:-1])
 
 
 @functools.cache
-def _trained_mlp() -> tuple[PyTree, tuple[Array, Array], TorchBatch]:
-    """A 784-200-100-10 ReLU net after 100 steps of descent on 4,096 digits."""
+def _trained_mlp(steps: int = 100) -> tuple[PyTree, tuple[Array, Array], TorchBatch]:
+    """A 784-200-100-10 ReLU net after steps of descent on 4,096 digits."""
     digits = data.load("mnist_5k")
     assert digits.x_test is not None and digits.y_test is not None
     images = np.concatenate([digits.x_train, digits.x_test])[:4096].reshape(-1, 784)
@@ -174,7 +182,7 @@ def _trained_mlp() -> tuple[PyTree, tuple[Array, Array], TorchBatch]:
         for key, shape in zip(jax.random.split(jax.random.key(0), 3), shapes, strict=True)
     ]
     gradient = jax.jit(jax.grad(_mlp_loss))
-    for _ in range(100):
+    for _ in range(steps):
         params = jax.tree.map(lambda w, g: w - 0.1 * g, params, gradient(params, batch))
     return params, batch, (torch.tensor(images), torch.tensor(labels).long())
 
@@ -182,7 +190,8 @@ def _trained_mlp() -> tuple[PyTree, tuple[Array, Array], TorchBatch]:
 def mlp_sharpness() -> Row:
     params, batch, torch_batch = _trained_mlp()
     work = "Sharpness to 0.1%: MLP, 4,096 digits"
-    return sharpness_row(work, _mlp_loss, params, batch, _torch_mlp(params), torch_batch)
+    theirs = _torch_mlp(params), torch_batch
+    return sharpness_row(work, _mlp_loss, params, batch, *theirs, earlier=_trained_mlp(99)[0])
 
 
 def mlp_surface() -> Row:
@@ -195,7 +204,7 @@ def _vgg(
     examples: int,
 ) -> tuple[Loss, PyTree, Any, Callable[[PyTree], torch.nn.Module], TorchBatch]:
     """The plain quarter-width VGG-11 after 100 steps."""
-    bench = vgg.vgg11(width=0.25, norm="none", steps=100, eval_every=0)
+    bench = Bench(vgg.vgg11(width=0.25, norm="none", steps=100, eval_every=0))
     step = research.replay(research.load(bench.launch())[0], bench.data_dir)[-1]
     x, labels = bench.examples(slice(examples))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 import research
 from benchmarks import peer
 from benchmarks.ours import Bench, study_run
+from benchmarks.steps import drift
 from benchmarks.timing import OURS, Row, race
 
 PEER_STEPS = 500
@@ -105,20 +106,7 @@ def mlp_trajectory(init: str, steps: int = 3000) -> Row:
 
 
 def dln_drift() -> Row:
-    bench = Bench(study_run("batchnorm_dln", "paper", norm="batch"))
-    problem = *bench.twin(), *bench.examples(), bench.config.optimizer.learning_rate
-    row = race(
-        "DLN with BatchNorm, drift of all 25 layers",
-        {
-            OURS: lambda: bench.probe("drift"),
-            "PyTorch": lambda: peer.drift(*problem, shared=False),
-            "PyTorch, partial passes": lambda: peer.drift(*problem, shared=True),
-        },
-        repeats=15,
-    )
-    theirs = peer.drift(*problem, shared=True)[1]
-    np.testing.assert_allclose(bench.probe("drift")["cosine"], theirs, atol=0.02)
-    return row
+    return drift("DLN with BatchNorm", study_run("batchnorm_dln", "paper", norm="batch"), 15)
 
 
 ROWS = {

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from benchmarks import peer
 from research.config import RunConfig
 from research.data.batches import batch_indices
+from research.models.architecture import layer_specs
 from research.plan import Planner
 from research.studies import open_studies
 from research.sweep import Sweep
@@ -63,7 +64,8 @@ class Bench:
 
     def twin(self) -> tuple[nn.Sequential, nn.Module]:
         """The network at its initial weights, and its loss, in PyTorch."""
-        return peer.network(self.run.task.specs, self.params), peer.LOSSES[self.config.train.loss]
+        specs = layer_specs(self.config.model, self.run.source.x.shape[1:], self.run.task.outputs)
+        return peer.network(specs, self.params), peer.LOSSES[self.config.train.loss]
 
     def rows(self, steps: int) -> np.ndarray:
         sizes = self.run.source.examples, self.run.task.batch_size

@@ -1,5 +1,6 @@
 """The same networks and probes in eager PyTorch, started from our weights."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from research.config import OptimizerConfig
 from research.models.architecture import LayerSpec
 
 ACTIVATIONS = {"sigmoid": nn.Sigmoid, "relu": nn.ReLU, "tanh": nn.Tanh, "linear": nn.Identity}
@@ -24,12 +26,49 @@ class Noise(nn.Module):
         return torch.addcmul(torch.rand_like(a).mul_(0.2).add_(mu - 0.6), scale, a)
 
 
+class LpNorm(nn.BatchNorm2d):
+    def __init__(self, width: int, p: float) -> None:
+        super().__init__(width)
+        self.p = p
+
+    def forward(self, y: Tensor) -> Tensor:
+        axes: Any = {"dim": (0, 2, 3), "keepdim": True}
+        size = y.square() if self.p == 2 else y.abs()
+        spread = size.amax(**axes) if self.p == math.inf else size.mean(**axes)
+        squared = spread if self.p == 2 else spread.square()
+        scale = self.weight[:, None, None] * torch.rsqrt(squared + self.eps)
+        return torch.addcmul(self.bias[:, None, None] - y.mean(**axes) * scale, y, scale)
+
+
+class Flatten(nn.Module):
+    """With the channels last, as we do."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x if x.ndim == 2 else x.permute(0, 2, 3, 1).flatten(1)
+
+
+def _norm(name: str, width: int, is_conv: bool) -> Any:
+    if name == "batch":
+        return (nn.BatchNorm2d if is_conv else nn.BatchNorm1d)(width)
+    return nn.GroupNorm(1, width) if name == "layer" else LpNorm(width, float(name[1:]))
+
+
+def optimizer(config: OptimizerConfig, net: nn.Module) -> torch.optim.Optimizer:
+    """The fused forms, which are PyTorch's fastest."""
+    options = {"lr": config.learning_rate, "weight_decay": config.weight_decay, "fused": True}
+    if config.name in ("sgd", "momentum"):
+        momentum = config.momentum * (config.name == "momentum")
+        return torch.optim.SGD(net.parameters(), momentum=momentum, **options)
+    kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
+    return kind(net.parameters(), **options)
+
+
 def tensor(array: Any) -> Tensor:
-    return torch.from_numpy(np.array(array))
+    return torch.as_tensor(np.array(array))
 
 
 def network(specs: Mapping[str, LayerSpec], params: Mapping[str, Any]) -> nn.Sequential:
-    """One child a layer. Dense layers after convolutions assume a 1 x 1 map, as VGG leaves."""
+    """One child a layer."""
     return nn.Sequential(*(_layer(spec, params[name]) for name, spec in specs.items()))
 
 
@@ -40,12 +79,12 @@ def _layer(spec: LayerSpec, params: Mapping[str, Any]) -> nn.Sequential:
     affine.weight.data = (kernel.permute(3, 2, 0, 1) if is_conv else kernel.T).contiguous()
     if "bias" in params:
         affine.bias.data = tensor(params["bias"])
-    parts: list[nn.Module] = [affine] if is_conv else [nn.Flatten(), affine]
+    parts: list[nn.Module] = [affine] if is_conv else [Flatten(), affine]
     if "scale" in params:
-        norm = (nn.BatchNorm2d if is_conv else nn.BatchNorm1d)(spec.width, dtype=kernel.dtype)
+        norm = _norm(spec.norm.removeprefix("noisy_"), spec.width, is_conv).to(kernel.dtype)
         norm.weight.data, norm.bias.data = tensor(params["scale"]), tensor(params["offset"])
         parts.append(norm)
-    parts += [Noise()] * (spec.norm == "noisy_batch")
+    parts += [Noise()] * (spec.norm in ("noisy_batch", "noise"))
     parts += [ACTIVATIONS[spec.activation]()] * (spec.activation != "linear")
     parts += [nn.MaxPool2d(2, ceil_mode=True)] * (spec.pool == "half")
     return nn.Sequential(*parts)

@@ -14,6 +14,7 @@ from typing import Any, get_args
 from absl import flags, logging
 
 from research import studies
+from research.choices import HOMES, check_choices, choices
 from research.config import RunConfig, Scale
 from research.errors import InputError, explain, lookup
 
@@ -91,11 +92,14 @@ def _run(given: flags.FlagValues) -> int:
     chosen = [(study, overrides.apply(study.runs(given.scale))) for study in files]
 
     # The imports come as late as they can, so that a mistyped flag is reported at once.
-    from research.parts import check_names
+    every = [config for _, configs in chosen for config in configs]
+    for config in every:
+        check_choices(config)
 
-    for _, configs in chosen:
-        for config in configs:
-            check_names(config)
+    from research.data import check_name
+
+    for name in {config.data.name for config in every}:
+        check_name(name)
 
     from research import afterwards, launcher
 
@@ -112,17 +116,14 @@ def _run(given: flags.FlagValues) -> int:
 
 def _list() -> None:
     from research.data import DATASETS
-    from research.parts import REGISTRIES
 
-    known: dict[str, Any] = {
-        "data.name": [*DATASETS, "any tensorflow-datasets image set", "FILE.npz"],
-        **REGISTRIES,
-    }
+    known = {path: list(choices(path)) for path in HOMES}
+    known["data.name"] = [*DATASETS, "any tensorflow-datasets image set", "FILE.npz"]
     print("Studies, for --config:")
     for name, path in studies.built_in().items():
         summary = ast.get_docstring(ast.parse(path.read_bytes())) or ""
         print(f"  {name:<17}{summary.splitlines()[0]}")
     print("\nFields, for --set and --sweep, with their defaults and choices:")
     for field, default in RunConfig().flat().items():
-        choices = f"   of {', '.join(known[field])}" if known.get(field) else ""
-        print(f"  {field} = {default!r}{choices}")
+        listed = f"   of {', '.join(known[field])}" if known.get(field) else ""
+        print(f"  {field} = {default!r}{listed}")

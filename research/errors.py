@@ -27,7 +27,8 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     names = list(choices)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")
+    fix = f"Choose from: {', '.join(names)}." if names else "Register it in your config file."
+    return InputError(f"Unknown {kind} {name!r}.{hint} {fix}")
 
 
 def lookup(kind: str, name: str, registry: Mapping[str, T]) -> T:

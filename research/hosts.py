@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import jax
 
 from research.errors import InputError, explain
+from research.store.checkpoint import wait_for_all_hosts
 
 T = TypeVar("T")
-LONGEST_WAIT_MS = 2**31 - 1  # 24 days. A process that dies ends the wait much sooner:
-HEARTBEAT_SECONDS = 30
+HEARTBEAT_SECONDS = 30  # After this much silence a process counts as dead, and JAX ends the others.
 
 
 def join(coordinator: str | None, count: int | None, index: int | None) -> None:
@@ -115,7 +115,7 @@ class Hosts:
         with contextlib.suppress(OSError):  # The others must not be left waiting.
             self._board.mkdir(parents=True, exist_ok=True)
             paths[self.index].write_text(json.dumps(report))
-        _wait_for_all(f"written {meeting}")
+        wait_for_all_hosts(f"written {meeting}")
         try:
             return [json.loads(path.read_text()) for path in paths]
         except (OSError, ValueError):
@@ -124,14 +124,6 @@ class Hosts:
                 "Give them one --workdir, on a shared file system that has room."
             ) from None
         finally:
-            _wait_for_all(f"read {meeting}")
+            wait_for_all_hosts(f"read {meeting}")
             with contextlib.suppress(OSError):
                 paths[self.index].unlink()
-
-
-def _wait_for_all(name: str) -> None:
-    import orbax.checkpoint as ocp  # It has the one public way to the coordinator's barriers.
-
-    barrier = ocp.multihost.get_barrier_sync_fn()
-    with ThreadPoolExecutor(1) as waiter:  # The main thread stays free to handle signals.
-        waiter.submit(barrier, key=name, timeout_ms=LONGEST_WAIT_MS).result()

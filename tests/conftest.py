@@ -1,9 +1,14 @@
+import contextlib
+from unittest import mock
+
 import numpy as np
 import pytest
 from absl import logging
 from hypothesis import settings
 
+from research.choices import HOMES, registry
 from research.config import RunConfig
+from research.data import DATASETS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,6 +20,14 @@ def private_cache(tmp_path_factory):
     """Keeps compiled programs and data out of the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_parts_are_forgotten():
+    with contextlib.ExitStack() as restoring:
+        for parts in (DATASETS, *map(registry, HOMES)):
+            restoring.enter_context(mock.patch.dict(parts))
         yield
 
 

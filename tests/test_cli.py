@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import research
+from research.choices import HOMES, registry
 from research.cli import main
 
 LAUNCH = Path(__file__).parent.parent / "launch.py"
@@ -55,10 +57,15 @@ def test_bad_input_gets_one_message_and_trains_nothing(
     assert not list(tmp_path.rglob("run.json"))
 
 
-def test_help_needs_no_jax():
-    code = "import sys, research.cli as c; c.main(['--help']); assert 'jax' not in sys.modules"
-    done = subprocess.run([sys.executable, "-c", code], cwd=LAUNCH.parent, capture_output=True)
-    assert done.returncode == 0 and b"--sweep" in done.stdout
+def test_help_the_list_and_a_mistyped_name_need_no_jax():
+    code = "import sys, research.cli as c; [c.main([flag]) for flag in sys.argv[1:]]"
+    code += "; assert 'jax' not in sys.modules"
+    command = [sys.executable, "-c", code, "--help", "--set=activation=rleu", "--list"]
+    done = subprocess.run(command, cwd=LAUNCH.parent, capture_output=True, text=True)
+    assert done.returncode == 0 and "--sweep" in done.stdout and "'relu'?" in done.stderr
+    for path in HOMES:
+        listed = re.search(rf"^  {path} = .*?(   of (.*))?$", done.stdout, re.MULTILINE)[2]
+        assert (listed.split(", ") if listed else []) == list(registry(path))
 
 
 def test_list_and_dry_run_write_nothing(tmp_path, monkeypatch, capsys):

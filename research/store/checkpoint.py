@@ -1,10 +1,11 @@
-"""Writes a dict of arrays as an orbax checkpoint. Orbax takes a second to import."""
+"""All that orbax does for us. It takes a second to import, and reading runs needs none of it."""
 
 import asyncio
 import os
 import shutil
 import zlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from research.store.arrays import array_key
 
 # Small enough that one weight's history reads little else, large enough to compress well.
 _CHUNKING = ocp.SaveArgs(chunk_byte_size=2**20)
+_LONGEST_WAIT_MS = 2**31 - 1  # 24 days.
 
 
 def save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
@@ -45,6 +47,13 @@ def save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
             if os.strerror(number) in str(error):
                 raise OSError(number, os.strerror(number), str(path)) from error
         raise
+
+
+def wait_for_all_hosts(name: str) -> None:
+    """Orbax has the one public way to a barrier that involves no device."""
+    barrier = ocp.multihost.get_barrier_sync_fn()
+    with ThreadPoolExecutor(1) as waiter:  # The main thread stays free to handle signals.
+        waiter.submit(barrier, key=name, timeout_ms=_LONGEST_WAIT_MS).result()
 
 
 class _HostArrays(ocp.type_handlers.NumpyHandler):
