@@ -79,7 +79,7 @@ class Case:
                 raise ValueError(f"{self.name}: no parameter matches {pattern!r}.")
             for i in map(paths.index, matches):
                 leaves[i] = jax.numpy.asarray(edit(np.array(leaves[i])).astype(np.float32))
-        return objective.loss.model(structure.unflatten(leaves), objective.batch)
+        return objective.loss.model(jax.tree.unflatten(structure, leaves), objective.batch)
 
     def make_optimizer(self) -> optax.GradientTransformation:
         return getattr(optax, self.optimizer)(self.rate)

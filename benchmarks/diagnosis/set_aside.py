@@ -1,5 +1,7 @@
 """The half that played no part in choosing the thresholds: 16 healthy, and 2 of each fault."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, nn
@@ -15,10 +17,10 @@ from benchmarks.diagnosis.case import (
     summed_cross_entropy,
     times,
 )
-from benchmarks.diagnosis.families import NnxNet, Shape
+from benchmarks.diagnosis.families import Shape
 
 
-def with_root_penalty(model: NnxNet, batch: Batch) -> Array:
+def with_root_penalty(model: Any, batch: Batch) -> Array:
     """The root of a sum of squares has no slope at 0, where the biases start."""
     return cross_entropy(model, batch) + 1e-3 * jnp.sqrt(jnp.square(model.hidden_1.bias[...]).sum())
 

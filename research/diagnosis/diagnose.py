@@ -92,17 +92,18 @@ def _findings(readings: Sequence[Reading], first: Pass, awake: Pass) -> list[Fin
 
 def _unseen(done: Pass) -> list[str]:
     anatomy = done.anatomy
-    seen = {leaf for role in anatomy.roles for leaf in role.weights.leaves}
+    seen = {role.layer for role in anatomy.roles}
     unseen = [
         name
         for name, leaves in anatomy.layers.items()
-        if seen.isdisjoint(leaves) and not (anatomy.used and anatomy.used.isdisjoint(leaves))
+        if name not in seen and not (anatomy.used and anatomy.used.isdisjoint(leaves))
     ]
     if not unseen:
         return []
     return [
         f"No output was found for {listing(unseen)}, so only the weights and their gradients were "
-        "checked there. Long scans, lax.cond and custom derivatives hide the layers inside them."
+        "checked there. This happens to weights that are joined to others before use, and inside "
+        "long scans, lax.cond and custom derivatives."
     ]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from research.diagnosis.finding import Finding, finding, listing
 from research.diagnosis.passes import Leaves, Pass
-from research.diagnosis.readings import Reading, norm, without_gradient
+from research.diagnosis.readings import Reading, dot, norm, without_gradient
 
 VANISHED = 1e-3
 FLAT_LOSS = 1e-6
@@ -84,7 +84,7 @@ def exploding_gradient(readings: Sequence[Reading], loss: float) -> Finding | No
 
     def growth(reading: Reading) -> float:
         # A norm enlarges the gradient of small outputs, harmlessly.
-        return reading.arriving * min(norm([reading.mean, reading.std]), 1) / top.arriving
+        return reading.arriving * min(math.hypot(reading.mean, reading.std), 1) / top.arriving
 
     remedy = "Start with smaller weights, as He's initializer gives, or add norms."
     steep = [reading for reading in readings if growth(reading) > EXPLODED]
@@ -98,7 +98,7 @@ def exploding_gradient(readings: Sequence[Reading], loss: float) -> Finding | No
             f"{remedy} In a very deep net, add skip connections.",
         )
     # This is how fast the loss would fall if the outputs shrank: about 0 once they fit the data.
-    excess = np.vdot(top.gradient.astype(np.float64), top.output.astype(np.float64))
+    excess = dot(top.gradient, top.output)
     if top.std > HUGE_OUTPUT and excess > abs(loss) / 2 > FITTED:
         return finding(
             "exploding_gradient",
@@ -142,7 +142,7 @@ def no_gradient(
     layers = {name: leaves for name, leaves in layers.items() if leaves}
     if not layers:
         return None
-    name, leaves = next(iter(layers.items()))
+    leaves = next(iter(layers.values()))
     own = [reading for reading in readings if reading.role.weights.leaves & leaves]
     if anatomy.used and not leaves & anatomy.used:
         cause = "They never meet the data on the way to the loss."
@@ -151,13 +151,13 @@ def no_gradient(
         cause = "A gradient does reach the layer's output."
         remedy = "Check whether its input is all 0, or its weights pass through stop_gradient."
     else:
-        reached = [r.layer for r in readings if r.arriving and r.role.upstream and r.layer != name]
-        cause = f"It gets as far back as {reached[0]}." if reached else "None reaches its output."
-        remedy = "Look after this layer for stop_gradient, rounding, argmax or all-zero weights."
+        cut_off = [r.layer for r in readings if r.layer in layers and not r.arriving]
+        cause = f"The last output that gets none is that of {cut_off[-1]}." if cut_off else ""
+        remedy = "Look just after it for stop_gradient, rounding, argmax or all-zero weights."
+    paths = listing(anatomy.paths[leaf] for leaf in sorted(leaves))
     return finding(
         "no_gradient",
         layers,
-        f"The data's gradient is exactly 0 for {listing(anatomy.paths[i] for i in sorted(leaves))}."
-        f" {cause}",
+        f"The data's gradient is exactly 0 for {paths}. {cause}".rstrip(),
         remedy,
     )

@@ -48,10 +48,10 @@ def non_finite(readings: Sequence[Reading], done: Pass, batch: Any) -> Finding:
             [outputs[0].layer],
             f"{_describe('Its output', outputs[0].output)}, though all weights and all earlier "
             "outputs are finite.",
-            "Look in and just before it for an overflow, a division by 0, or a log or root of a "
-            "negative number.",
+            "Look in and just before it for an overflow, a division by 0, a log or root of a "
+            "negative number, or an index out of range.",
         )
-    if _count(loss) or not spoiled(gradients):
+    if _count(loss):
         return found(
             [last],
             f"The loss is {loss:.3g}, though every layer's output is finite.",

@@ -20,7 +20,7 @@ Leaves = Sequence[np.ndarray]
 Stated = tuple[tuple[str, tuple[int, ...]], ...]
 
 # The program runs once or a few times, so compiling it well would take longer than it saves.
-QUICK_TO_COMPILE = {
+QUICK_TO_COMPILE: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_use_fusion_emitters": False,
@@ -56,7 +56,7 @@ def passes(objective: Objective, layers: Layers | None) -> Callable[[Leaves], Pa
         stated = tuple((name, tuple(leaves)) for name, leaves in groups.items())
     # A loss with no batch may close over other data at the next call, so its program is not kept.
     program = _jit(functools.partial(_measure)) if loss.closes_over_data else _kept()
-    structure = jax.tree.structure(params)
+    structure: Any = jax.tree.structure(params)
 
     def at(leaves: Leaves) -> Pass:
         with full_precision():

@@ -1,6 +1,7 @@
 """The figure of a diagnosis."""
 
 import io
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,7 +49,7 @@ def plot(table: pd.DataFrame, findings: Sequence[Finding]) -> Figure:
         every = -(-len(table) // MOST_LABELS)
         if findings:
             title = "; ".join(f"{found.kind} in {found.layer}" for found in findings)
-            figure.suptitle(style.wrap(title, 90))
+            figure.suptitle(textwrap.fill(title, 90))
         axes[0].set_ylim(len(table) - 0.5, -0.5)
         axes[0].set_yticks(depth[::every], [_shortened(name) for name in table.index[::every]])
         style.legend(figure)

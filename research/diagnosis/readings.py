@@ -12,6 +12,7 @@ from research.probes.layer_stats import FLAT_SLOPE
 from research.probes.sites import Role
 
 SAME = 1e-4  # The relative difference up to which two units are copies, apart from rounding.
+MOST_COMPARED = 2048  # Rows.
 WAKING_GAIN = 0.1
 MOST_WAKINGS = 8
 
@@ -49,9 +50,9 @@ def _reading(
     role: Role, signals: Signals, axes: tuple[int, ...], activation_axes: tuple[int, ...]
 ) -> Reading:
     output, gradient = by_unit(signals.output, axes), by_unit(signals.gradient, axes)
-    wide = output.astype(np.float64)
-    moments = float(wide.mean()), float(wide.std())
-    reading = Reading(role, output, gradient, *moments, norm([gradient]), count_distinct(wide))
+    mean = float(output.mean(dtype=np.float64))
+    std = float(np.sqrt(np.maximum(dot(output, output) / output.size - mean * mean, 0)))
+    reading = Reading(role, output, gradient, mean, std, norm([gradient]), count_distinct(output))
     if signals.slope is None:
         return reading
     value, slope = (by_unit(x, activation_axes) for x in (signals.activated, signals.slope))
@@ -66,8 +67,13 @@ def _reading(
     )
 
 
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """In float64, without a float64 copy of either array."""
+    return float(np.einsum("i,i", np.ravel(a), np.ravel(b), dtype=np.float64, casting="unsafe"))
+
+
 def norm(arrays: Iterable[np.ndarray]) -> float:
-    return math.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in arrays))
+    return math.sqrt(sum(dot(array, array) for array in arrays))
 
 
 def varies(columns: np.ndarray) -> bool:
@@ -78,9 +84,11 @@ def varies(columns: np.ndarray) -> bool:
 
 def count_distinct(columns: np.ndarray) -> int:
     """How many columns differ, in their means or in three random sums of what is left."""
+    random = np.random.default_rng(0)
+    if len(columns) > MOST_COMPARED:
+        columns = columns[random.choice(len(columns), MOST_COMPARED, replace=False)]
     columns = np.asarray(columns, np.float64)
-    means = columns.mean(0)
-    mixer = np.random.default_rng(0).standard_normal((3, len(columns)))
+    means, mixer = columns.mean(0), random.standard_normal((3, len(columns)))
     sums = mixer @ (columns - means) if varies(columns) else means[None]
     order = np.argsort(sums[0])
     sums, means = sums[:, order], means[order]
@@ -104,7 +112,11 @@ def without_gradient(done: Pass) -> set[int]:
         unused = bool(anatomy.used) and leaf not in anatomy.used and gradients[leaf].ndim > 1
         return unused or not reached.get(leaf, True) or not gradients[leaf].any()
 
-    return {leaf for leaf, gradient in enumerate(gradients) if gradient.size and stuck(leaf)}
+    found = {leaf for leaf, gradient in enumerate(gradients) if gradient.size and stuck(leaf)}
+    for leaves in anatomy.layers.values():
+        if not found.issuperset(leaves):  # A loss on derivatives has no use for the last bias.
+            found -= {i for i in leaves if i not in anatomy.used and gradients[i].ndim <= 1}
+    return found
 
 
 def wake(first: Pass, at: Callable[[Leaves], Pass]) -> tuple[Pass, list[int]]:
@@ -122,7 +134,7 @@ def wake(first: Pass, at: Callable[[Leaves], Pass]) -> tuple[Pass, list[int]]:
             for leaf, gradient in enumerate(gradients)
             if leaf not in done.anatomy.offsets and not leaves[leaf].any() and gradient.any()
         ]
-        if not asleep:
+        if not asleep or not without_gradient(done):
             break
         for leaf in asleep:
             direction = gradients[leaf].astype(np.float64) / norm([gradients[leaf]])
@@ -136,4 +148,6 @@ def wake(first: Pass, at: Callable[[Leaves], Pass]) -> tuple[Pass, list[int]]:
 
 def is_finite(done: Pass) -> bool:
     loss, gradients, _ = done.captured
-    return all(np.isfinite(array).all() for array in (loss, *gradients, *done.leaves))
+    listed = [leaf for leaves in done.anatomy.layers.values() for leaf in leaves]
+    arrays = (tree[leaf] for tree in (done.leaves, gradients) for leaf in listed)
+    return all(np.isfinite(array).all() for array in (loss, *arrays))

@@ -36,15 +36,16 @@ def rows(readings: Sequence[Reading], done: Pass) -> tuple[Row, ...]:
     """A layer with several outputs shows its last, and its worst shares of stuck units."""
 
     def row(name: str, leaves: Sequence[int]) -> Row:
-        norms = (norm(tree[i] for i in leaves) for tree in (done.leaves, done.captured.gradients))
+        weights = norm(done.leaves[leaf] for leaf in leaves)
+        gradients = norm(done.captured.gradients[leaf] for leaf in leaves)
         own = [reading for reading in readings if reading.layer == name]
         if not own:
-            return Row(name, *norms)
+            return Row(name, weights, gradients)
         last, active = own[-1], [reading for reading in own if not math.isnan(reading.dead)]
         dead = max((reading.dead for reading in active), default=math.nan)
         saturated = max((reading.saturated for reading in active), default=math.nan)
         outputs = last.arriving, last.mean, last.std, last.units, last.distinct
-        return Row(name, *norms, *outputs, dead, saturated)  # type: ignore[call-arg]
+        return Row(name, weights, gradients, *outputs, dead, saturated)
 
     return tuple(row(name, leaves) for name, leaves in done.anatomy.layers.items())
 

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -12,12 +12,12 @@ import optax
 from research.diagnosis.finding import Finding, finding
 from research.diagnosis.gradient_rules import FITTED
 from research.diagnosis.passes import Leaves, Pass
-from research.diagnosis.readings import without_gradient
+from research.diagnosis.readings import dot, without_gradient
 
-Optimizer = float | optax.GradientTransformation
+Optimizer: TypeAlias = float | optax.GradientTransformation
 """A number is the rate of plain gradient descent."""
 
-SMOOTH_STEPS = 8  # A trial ends early if the loss never rises in so many.
+SMOOTH_STEPS = 4  # A trial ends early once the loss has recovered, and falls for so many in a row.
 STEPS, LATE_STEPS = 30, 5
 # As shares of the first loss: a peak this far above it, and the fall that must follow.
 RECOVERIES = ((0.0, -0.05), (0.5, 0.2), (10.0, 0.5))
@@ -31,7 +31,8 @@ def step_too_large(
     done, losses = first, [float(first.captured.loss)]
     first_update: Leaves = []
     while len(losses) <= STEPS and math.isfinite(losses[-1]):
-        if len(losses) > SMOOTH_STEPS and max(np.diff(losses)) <= 0:
+        falling = len(losses) > SMOOTH_STEPS and max(np.diff(losses)[-SMOOTH_STEPS:]) <= 0
+        if falling and not _went_wrong(losses[0], max(losses), losses[-1], first, done):
             return None
         step = update(done)
         first_update = first_update or step
@@ -46,14 +47,13 @@ def step_too_large(
         return None
 
     def expected_fall(layer: str) -> float:
-        pairs = ((first.captured.gradients[i], first_update[i]) for i in layers[layer])
-        return -sum(np.vdot(g.astype(np.float64), step.astype(np.float64)) for g, step in pairs)
+        return -sum(dot(first.captured.gradients[i], first_update[i]) for i in layers[layer])
 
     layers = first.anatomy.layers
     plain = isinstance(optimizer, float)
     method = f"plain gradient descent at rate {optimizer:g}" if plain else "a fresh optimizer"
     remedy = "Lower the learning rate, or warm it up."
-    for share in _tenths():
+    for share in (10.0**-power for power in range(1, MOST_TENTHS + 1)):
         if float(at(_moved(first.leaves, first_update, share)).captured.loss) < start:
             smaller = f"rate {share * optimizer:g}" if plain else f"{share:g} times the size"
             remedy = f"Lower the learning rate: one step at {smaller} lowers the loss."
@@ -61,8 +61,8 @@ def step_too_large(
     return finding(
         "step_too_large",
         [max(layers, key=expected_fall)],
-        f"On this batch, {method} takes the loss from {start:.3g} {course}. This layer's share of "
-        "the first step matters most.",
+        f"On this batch, {method} takes the loss from {start:.3g} {course}. This layer's update "
+        "has the largest effect on the loss.",
         remedy + " If you use another optimizer, pass it as optimizer=." * plain,
     )
 
@@ -75,10 +75,6 @@ def _went_wrong(start: float, peak: float, late: float, first: Pass, last: Pass)
     # After a spike has killed a layer, the last bias alone still lowers the loss.
     killed = without_gradient(last) - without_gradient(first)
     return rise > abs(start) and late > FITTED and bool(killed)
-
-
-def _tenths() -> Iterator[float]:
-    return (10.0**-power for power in range(1, MOST_TENTHS + 1))
 
 
 def _moved(leaves: Leaves, step: Leaves, share: float = 1.0) -> Leaves:

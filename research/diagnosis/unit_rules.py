@@ -14,7 +14,7 @@ DISTINCT_SHARE = 0.5
 DEAD_SHARE = 0.6
 FEWEST_ROWS = 16  # On fewer inputs, a healthy unit is often off on all.
 CHANCE = 1e-3
-SATURATED_SHARE = 0.7
+SATURATED_SHARE = 0.6
 
 
 def symmetric_units(

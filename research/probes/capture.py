@@ -40,7 +40,7 @@ def by_unit(x: Any, axes: Sequence[int]) -> Any:
 
 def capture(graph: Graph, layout: Layout, params: PyTree) -> Captured:
     """One forward and one backward pass."""
-    outputs = [site.output.value for site in layout.sites]
+    outputs, wanted = [site.output.value for site in layout.sites], _wanted(layout)
 
     def nudged(leaves: list[Array], nudges: list[Array]) -> tuple[Scalar, Any]:
         given = dict(zip(graph.parameters, leaves, strict=True))
@@ -48,12 +48,9 @@ def capture(graph: Graph, layout: Layout, params: PyTree) -> Captured:
         # Only arrays can leave a transformation, so the values go in the order of `wanted`.
         return values[graph.result], [values[value] for value in wanted]
 
-    def both_passes(leaves: list[Array]) -> Any:
-        zeros = [jnp.zeros(value.shape, value.dtype) for value in outputs]
-        return jax.value_and_grad(_fast(nudged, graph), (0, 1), has_aux=True)(leaves, zeros)
-
-    wanted = _wanted(layout)
-    (loss, found), (gradients, arriving) = both_passes(jax.tree.leaves(params))
+    both_passes = jax.value_and_grad(_fast(nudged, graph), (0, 1), has_aux=True)
+    zeros = [jnp.zeros(value.shape, value.dtype) for value in outputs]
+    (loss, found), (gradients, arriving) = both_passes(jax.tree.leaves(params), zeros)
     values = dict(zip(wanted, found, strict=True))
     signals = [
         Signals(values[site.output.value], gradient, *_response(site.activation, values))

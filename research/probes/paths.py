@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 from research.probes.graph import CALLS, Graph, Node, Value
@@ -14,11 +13,14 @@ SUMS = frozenset({"add", "add_any", "sub"})
 COPIES = frozenset({"convert_element_type", "copy", "copy_p", "name", "neg", "sharding_constraint"})
 RESHAPES = frozenset({"reshape", "broadcast_in_dim", "squeeze"})
 MOVES = frozenset({"pad", "reduce_window_max", "reduce_window_sum", "scatter", "slice"})
+SLOPELESS = frozenset(
+    {"and", "ceil", "eq", "floor", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or"}
+    | {"round", "sign", "stop_gradient"}
+)
 ELEMENTWISE = frozenset(
-    {"abs", "and", "asinh", "atan", "clamp", "cos", "div", "eq", "erf", "erfc", "exp", "exp2"}
-    | {"expm1", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log1p", "logistic", "lt"}
-    | {"max", "min", "mul", "ne", "not", "or", "pow", "rsqrt", "select_n", "sign", "sin", "sqrt"}
-    | {"round", "square", "stop_gradient", "tanh", *SUMS, *COPIES}
+    {"abs", "asinh", "atan", "clamp", "cos", "div", "erf", "erfc", "exp", "exp2", "expm1"}
+    | {"integer_pow", "log", "log1p", "logistic", "max", "min", "mul", "pow", "rsqrt", "select_n"}
+    | {"sin", "sqrt", "square", "tanh", *SUMS, *COPIES, *SLOPELESS}
 )
 
 
@@ -73,7 +75,7 @@ class Paths:
         """The longest elementwise function of `start` alone that all of its uses go through."""
         unread, queue = Counter({start: len(self.readers[start])}), sorted({*self.readers[start]})
         nodes: list[Node] = []
-        length, bent = 0, False
+        length, bent, sloped = 0, False, {start}
         while queue:
             node = self.nodes[heapq.heappop(queue)]
             inside = [value for value in node.inputs if value in unread]
@@ -84,7 +86,9 @@ class Paths:
             nodes.append(node)
             bent |= not _is_linear(node, inside)
             unread.subtract(inside)
-            if bent and unread.total() == 0 and jnp.issubdtype(result.dtype, jnp.floating):
+            if node.name not in SLOPELESS and sloped.intersection(inside):
+                sloped.add(result)
+            if bent and unread.total() == 0 and result in sloped:
                 length, bent = len(nodes), False
             unread[result] = len(self.readers[result])
             for index in set(self.readers[result]).difference(queue):
@@ -113,7 +117,7 @@ def _is_linear(node: Node, varying: Collection[Value]) -> bool:
         return node.inputs[1] not in varying
     if node.name == "select_n":
         return node.inputs[0] not in varying
-    return node.name in SUMS or node.name in COPIES or node.name == "stop_gradient"
+    return node.name in SUMS or node.name in COPIES
 
 
 def _passes_on(node: Node, value: Value) -> bool:

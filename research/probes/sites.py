@@ -147,13 +147,13 @@ def _start(
         if total.shape and all(axis in axes or result.shape[axis] == 1 for axis in summed):
             kept = [axis for axis in range(len(result.shape)) if axis not in summed]
             return Units(total, tuple(kept.index(axis) for axis in axes if axis in kept)), True
-    # A norm divides its scale by the spread, and only then multiplies the values.
+    # A norm has yet to multiply the values by its scale over the spread, and a PReLU to choose.
     factor = result
     while reader is not None and reader.name in RESHAPES | COPIES:
         if reader.outputs[0].shape != factor.shape:
             break
         factor, reader = reader.outputs[0], paths.only_reader(reader.outputs[0])
-    if reader is not None and reader.name == "mul":
+    if reader is not None and reader.name in ("mul", "select_n"):
         return Units(reader.outputs[0], axes), False
     return Units(result, axes), False
 
