@@ -54,7 +54,7 @@ def diagnose(
     stepper = _optimizer(learning_rate, optimizer)
     objective = pure(loss_fn, model, batch)
     _check(objective, layers)
-    at = passes(objective, layers)
+    at = passes(objective, layers, many=stepper is not None)
     leaves, structure = jax.tree.flatten(objective.params)
     with np.errstate(all="ignore"):  # Overflows are what is being looked for.
         first = at([np.asarray(leaf) for leaf in leaves])
@@ -84,8 +84,9 @@ def _findings(readings: Sequence[Reading], first: Pass, awake: Pass) -> list[Fin
     exploding = gradient_rules.exploding_gradient(later, float(awake.captured.loss))
     # In a net of zeros, the sizes of the gradients are those of the waking steps.
     all_zeros = symmetric is not None and awake is not first
-    vanishing = None if all_zeros else gradient_rules.vanishing_gradient(later, awake)
-    explained = [name for found in (dead, saturated, vanishing) if found for name in found.layers]
+    stuck = [name for found in (dead, saturated) if found for name in found.layers]
+    vanishing = None if all_zeros else gradient_rules.vanishing_gradient(later, awake, stuck)
+    explained = [*stuck, *(vanishing.layers if vanishing else ())]
     absent = gradient_rules.no_gradient(later, awake, explained)
     return [symmetric, dead, saturated, exploding, vanishing, absent]
 

@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 def finding(kind: str, layers: Iterable[str], evidence: str, remedy: str) -> Finding:
     """One finding for all the layers that share a fault. The evidence is about the first."""
     first, *others = dict.fromkeys(layers)
-    also = f" Also in {listing(others)}." if others else ""
+    also = f" The fault is also in {listing(others)}." if others else ""
     return Finding(kind, first, f"{evidence}{also} {remedy}", (first, *others))
 
 

@@ -19,7 +19,10 @@ HUGE_OUTPUT = 50
 FITTED = 1e-6  # A loss this near 0 has no need of a gradient.
 
 
-def vanishing_gradient(readings: Sequence[Reading], done: Pass) -> Finding | None:
+def vanishing_gradient(
+    readings: Sequence[Reading], done: Pass, stuck: Collection[str]
+) -> Finding | None:
+    """`stuck` are the layers with dead or saturated units."""
     last = [reading for reading in readings if reading.role.last]
     if not last or not (top := max(last, key=_pull)).arriving:
         return None
@@ -50,12 +53,17 @@ def vanishing_gradient(readings: Sequence[Reading], done: Pass) -> Finding | Non
     starved = [*_upstream(measurable[0], readings), *measurable]
     first = starved[0]
     size = f"has norm {first.arriving:.2g}" if first.arriving else "underflows to 0"
+    remedy = (
+        "Use ReLU or tanh rather than sigmoid, with He's or Glorot's initializer, or add norms or "
+        "skip connections."
+    )
+    if blocking := [reading.layer for reading in starved if reading.layer in stuck]:
+        remedy = f"It has to pass the stuck units of {listing(blocking)}, so free those first."
     return finding(
         "vanishing_gradient",
         (reading.layer for reading in starved),
         f"The gradient at its output {size}, against {top.arriving:.2g} at {top.layer}.",
-        "Use ReLU or tanh rather than sigmoid, with He's or Glorot's initializer, or add norms or "
-        "skip connections.",
+        remedy,
     )
 
 
@@ -152,8 +160,11 @@ def no_gradient(
         remedy = "Check whether its input is all 0, or its weights pass through stop_gradient."
     else:
         cut_off = [r.layer for r in readings if r.layer in layers and not r.arriving]
-        cause = f"The last output that gets none is that of {cut_off[-1]}." if cut_off else ""
-        remedy = "Look just after it for stop_gradient, rounding, argmax or all-zero weights."
+        cause = f"None arrives at the output of {cut_off[-1]}." if cut_off else ""
+        remedy = (
+            "Look just after that output for stop_gradient, rounding, argmax, a saturated softmax "
+            "or all-zero weights."
+        )
     paths = listing(anatomy.paths[leaf] for leaf in sorted(leaves))
     return finding(
         "no_gradient",

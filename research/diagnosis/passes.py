@@ -19,9 +19,11 @@ from research.probes.sites import Role, find_sites
 Leaves = Sequence[np.ndarray]
 Stated = tuple[tuple[str, tuple[int, ...]], ...]
 
+LEVEL = "xla_backend_optimization_level"
+WORTH_OPTIMIZING = 40_000_000  # Numbers out of each of many passes.
 # The program runs once or a few times, so compiling it well would take longer than it saves.
 QUICK_TO_COMPILE: dict[str, Any] = {
-    "xla_backend_optimization_level": 0,
+    LEVEL: 0,
     "xla_llvm_disable_expensive_passes": True,
     "xla_cpu_use_fusion_emitters": False,
 }
@@ -47,20 +49,23 @@ class Pass(NamedTuple):
     anatomy: Anatomy
 
 
-def passes(objective: Objective, layers: Layers | None) -> Callable[[Leaves], Pass]:
-    """A forward and a backward pass, as a function of the parameters' leaves."""
+def passes(objective: Objective, layers: Layers | None, many: bool) -> Callable[[Leaves], Pass]:
+    """A forward and a backward pass as a function of the leaves, for one call or for `many`."""
     loss, params, batch = objective
     stated = None
     if layers is not None:
         groups = layer_groups(bind(loss, batch), params, layers)
         stated = tuple((name, tuple(leaves)) for name, leaves in groups.items())
     # A loss with no batch may close over other data at the next call, so its program is not kept.
-    program = _jit(functools.partial(_measure)) if loss.closes_over_data else _kept()
-    structure: Any = jax.tree.structure(params)
+    quick, optimized = _programs(functools.partial(_measure)) if loss.closes_over_data else _kept()
+    structure = jax.tree.structure(params)
 
     def at(leaves: Leaves) -> Pass:
+        arguments = loss, stated, jax.tree.unflatten(structure, leaves), batch
         with full_precision():
-            anatomy, captured = program(loss, stated, structure.unflatten(leaves), batch)
+            results = jax.tree.leaves(quick.eval_shape(*arguments)) if many else []
+            large = sum(result.size for result in results) > WORTH_OPTIMIZING
+            anatomy, captured = (optimized if large else quick)(*arguments)
         return Pass(leaves, jax.tree.map(np.asarray, captured), anatomy)
 
     return at
@@ -86,16 +91,20 @@ def _measure(
 
 
 @functools.cache
-def _kept() -> Callable[..., Any]:
-    return _jit(_measure)
+def _kept() -> list[Any]:
+    return _programs(_measure)
 
 
-def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(function, static_argnums=(0, 1), compiler_options=_compiler_options())
+def _programs(function: Callable[..., Any]) -> list[Any]:
+    """One that is quick to compile, and one that is quicker to run. They share their trace."""
+    quick = quick_options()
+    optimized = {name: value for name, value in quick.items() if name != LEVEL}
+    jit = functools.partial(jax.jit, function, static_argnums=(0, 1))
+    return [jit(compiler_options=options) for options in (quick, optimized)]
 
 
 @functools.cache
-def _compiler_options() -> dict[str, Any]:
+def quick_options() -> dict[str, Any]:
     """Those of `QUICK_TO_COMPILE` that this version of XLA knows."""
     if jax.default_backend() != "cpu":
         return {}

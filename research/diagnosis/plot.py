@@ -21,8 +21,8 @@ def plot(table: pd.DataFrame, findings: Sequence[Finding]) -> Figure:
     depth = np.arange(len(table))
     panels = {
         "Gradient norm": {
-            "of the parameters": table.gradient_norm,
-            "at the output": table.arriving,
+            "gradient of the parameters": table.gradient_norm,
+            "gradient at the output": table.arriving,
         },
         "Deviation of the output": {"": table["std"]},
         "Stuck units, %": {
@@ -45,6 +45,7 @@ def plot(table: pd.DataFrame, findings: Sequence[Finding]) -> Figure:
                 ax.axhspan(row - 0.5, row + 0.5, color="#FBE3D6", lw=0, zorder=0, label="at fault")
         for ax, series in zip(axes[:2], panels.values(), strict=False):
             _log_scale(ax, np.concatenate(list(series.values())))
+            ax.margins(x=0.08)
         axes[2].set_xlim(-5, 105)
         every = -(-len(table) // MOST_LABELS)
         if findings:

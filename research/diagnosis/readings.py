@@ -28,7 +28,7 @@ class Reading(NamedTuple):
     arriving: float  # The norm of `gradient`.
     distinct: int  # Units whose outputs differ.
     dead: float = math.nan  # The share of units that are off on every example.
-    always_on: float = math.nan  # The share that never are.
+    always_on: float = math.nan  # The share that are above 0 on every example.
     saturated: float = math.nan  # The share of values at which the non-linearity is flat.
 
     @property
@@ -62,7 +62,7 @@ def _reading(
     has_ceiling = (flat & (value > 0.5)).any()
     return reading._replace(
         dead=float(off.all(0).mean()),
-        always_on=float((~off).all(0).mean()),
+        always_on=float((value > 0).all(0).mean()),
         saturated=float((flat if has_ceiling else flat & ~off).mean()),
     )
 

@@ -11,7 +11,7 @@ import optax
 
 from research.diagnosis.finding import Finding, finding
 from research.diagnosis.gradient_rules import FITTED
-from research.diagnosis.passes import Leaves, Pass
+from research.diagnosis.passes import Leaves, Pass, quick_options
 from research.diagnosis.readings import dot, without_gradient
 
 Optimizer: TypeAlias = float | optax.GradientTransformation
@@ -86,22 +86,17 @@ def _updates(optimizer: Optimizer, leaves: Leaves, structure: Any) -> Callable[[
     """The change of each leaf after a pass. It keeps the optimizer's state between calls."""
     if isinstance(optimizer, float):
         return lambda done: [-optimizer * gradient for gradient in done.captured.gradients]
-    state = _initial_state(optimizer, structure.unflatten(leaves))
+    state = _jitted(optimizer.init)(structure.unflatten(leaves))
 
     def update(done: Pass) -> Leaves:
         nonlocal state
         gradients, params = map(structure.unflatten, (done.captured.gradients, done.leaves))
-        step, state = _update(optimizer, gradients, state, params)
+        step, state = _jitted(optimizer.update)(gradients, state, params)
         return [np.asarray(change) for change in jax.tree.leaves(step)]
 
     return update
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _initial_state(optimizer: optax.GradientTransformation, params: Any) -> optax.OptState:
-    return optimizer.init(params)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _update(optimizer: optax.GradientTransformation, *arguments: Any) -> Any:
-    return optimizer.update(*arguments)
+@functools.lru_cache(maxsize=32)
+def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function, compiler_options=quick_options())

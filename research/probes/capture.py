@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree, Scalar
 
 from research.convolutions import fast_convolutions
-from research.probes.common import Loss, bind, map_alike, probe
+from research.probes.common import Loss, Model, bind, map_alike, probe
 from research.probes.graph import Graph, Value, run, trace
 from research.probes.layer_stats import HISTOGRAM_BINS, ActivationStats, activation_stats
 from research.probes.layers import Groups, Layers, layer_groups, stated_groups
@@ -88,7 +88,7 @@ def _response(activation: Activation | None, values: Mapping[Value, Any]) -> tup
 
 
 def layer_activations(
-    loss: Loss, params: PyTree, layers: Layers | None = None, *, batch: Any = None
+    loss: Loss, params: Model, layers: Layers | None = None, *, batch: Any = None
 ) -> ActivationStats:
     """`activation_stats` of each layer of any model, with a first axis over the layers.
 

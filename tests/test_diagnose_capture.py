@@ -1,0 +1,211 @@
+"""Finding each layer's output and the gradient there, whatever way the model is written."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+from research.config import RunConfig
+from research.convolutions import fast_convolutions
+from research.diagnosis.diagnose import diagnose
+from research.models.activations import ACTIVATIONS
+from research.models.architecture import layer_specs
+from research.models.network import Network
+from research.probes.capture import layer_activations
+from research.probes.layer_stats import activation_stats
+
+
+def normal(*shape, seed=0):
+    scale = np.prod(shape[:-1]) ** -0.5
+    return np.random.default_rng([seed, *shape]).normal(0, scale, shape).astype(np.float32)
+
+
+X = 5 * normal(24, 6)
+BIAS = np.array([-30, -30, 0, 0, 0, 0, 0, 0], np.float32)
+PARAMS = {"hidden": {"w": normal(6, 8), "b": BIAS}, "head": {"w": normal(8, 3)}}
+
+
+@jax.custom_vjp
+def own_relu(x):
+    return jnp.maximum(x, 0)
+
+
+own_relu.defvjp(lambda x: (jnp.maximum(x, 0), x), lambda x, g: (g * (x > 0),))
+
+
+def hidden(p, x):
+    return x @ p["hidden"]["w"] + p["hidden"]["b"]
+
+
+def plain(p, x):
+    return jax.nn.relu(hidden(p, x)) @ p["head"]["w"]
+
+
+def as_convolution(p, x):
+    """The examples become the places of one channel-first image."""
+    kernel, bias = p["hidden"]["w"].T[..., None], p["hidden"]["b"][:, None]
+    maps = jax.nn.relu(jax.lax.conv(x.T[None], kernel, (1,), "VALID") + bias)
+    return maps[0].T @ p["head"]["w"]
+
+
+def with_heads(p, x):
+    y = jnp.einsum("ni,ihd->nhd", x, p["hidden"]["w"].reshape(6, 2, 4))
+    y = jax.nn.relu(y + p["hidden"]["b"].reshape(2, 4))
+    return jnp.einsum("nhd,hdo->no", y, p["head"]["w"].reshape(2, 4, 3))
+
+
+def by_broadcasting(p, x):
+    y = jnp.maximum((x[:, :, None] * p["hidden"]["w"]).sum(1) + p["hidden"]["b"], 0)
+    return (y[:, :, None] * p["head"]["w"]).sum(1)
+
+
+def one_example(p, x):
+    return p["head"]["w"].T @ jax.nn.relu(p["hidden"]["w"].T @ x + p["hidden"]["b"])
+
+
+FORMS = {
+    "plain": plain,
+    "jit and remat": jax.jit(jax.checkpoint(plain)),
+    "custom_vjp": lambda p, x: own_relu(hidden(p, x)) @ p["head"]["w"],
+    "where": lambda p, x: jnp.where((y := hidden(p, x)) > 0, y, 0) @ p["head"]["w"],
+    "masked": lambda p, x: plain({**p, "head": {"w": p["head"]["w"] * (x[:8, :3] < 99)}}, x),
+    "vmap": jax.vmap(one_example, (None, 0)),
+    "convolution": as_convolution,
+    "heads": with_heads,
+    "broadcast": by_broadcasting,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_way_to_write_a_net_matches_backpropagation_by_hand(form):
+    def loss(p, x):
+        penalty = sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(p))
+        return jnp.square(FORMS[form](p, x)).sum() / 2 + penalty
+
+    before = hidden(PARAMS, X.astype(np.float64))
+    outputs = np.maximum(before, 0) @ PARAMS["head"]["w"]
+    arriving = outputs @ PARAMS["head"]["w"].T * (before > 0)
+    diagnosis = diagnose(PARAMS, loss, X)
+    table = diagnosis.table.loc[["hidden", "head"]]
+    assert (diagnosis.findings, diagnosis.notes) == ([], [])
+    assert table.units.to_dict() == {"hidden": 8, "head": 3}
+    np.testing.assert_allclose(table["mean"], [before.mean(), outputs.mean()], 1e-4)
+    np.testing.assert_allclose(table["std"], [before.std(), outputs.std()], 1e-4)
+    np.testing.assert_allclose(table.arriving, list(map(np.linalg.norm, (arriving, outputs))), 1e-4)
+    np.testing.assert_allclose(table.dead, [0.25, np.nan])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_over_layers_is_read_layer_by_layer(reverse):
+    def loss(p, x):
+        def layer(x, w):
+            return jax.nn.sigmoid(x @ w), x.mean()
+
+        x, means = jax.lax.scan(layer, x, p["stack"], reverse=reverse)
+        return (x @ p["head"]).mean() + 1e-12 * means[0]
+
+    params = {"stack": 3 * normal(9, 6, 6), "head": normal(6, 1)}
+    diagnosis = diagnose(params, loss, X)
+    assert diagnosis.loss == pytest.approx(float(jax.jit(loss)(params, X)), 1e-5)
+    assert [found[:2] for found in diagnosis.findings] == [("vanishing_gradient", "stack")]
+
+
+def test_a_recurrent_net_may_forget_its_first_inputs():
+    def loss(p, xs):
+        def cell(h, x):
+            return jnp.tanh(x @ p["input"] + h @ p["state"]), None
+
+        return jnp.square(jax.lax.scan(cell, xs[0], xs)[0] @ p["head"]).mean()
+
+    params = {"input": normal(6, 6), "state": 0.1 * normal(6, 6, seed=1), "head": normal(6, 1)}
+    assert diagnose(params, loss, X.reshape(8, 3, 6)).findings == []
+
+
+def test_layers_out_of_sight_are_said_to_be():
+    def loss(p, x):
+        return jax.lax.cond(x.sum() < 1e9, lambda: plain(p, x).mean(), lambda: 0.0)
+
+    diagnosis = diagnose(PARAMS, loss, X)
+    assert diagnosis.findings == [] and "No output was found for" in diagnosis.notes[0]
+    assert diagnosis.table["std"].isna().all() and (diagnosis.table.gradient_norm > 0).all()
+    stats = layer_activations(loss, PARAMS, batch=X)
+    assert np.isnan(stats.dead).all() and not np.any(stats.histogram)
+
+
+def test_a_transformer_with_a_tied_embedding_is_healthy():
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, tokens):
+            embed = linen.Embed(40, 8, name="embed")
+            x = embed(tokens)
+            attend = linen.MultiHeadAttention(2, name="attend")
+            x += attend(linen.RMSNorm(name="norm")(x), mask=linen.make_causal_mask(tokens))
+            return embed.attend(x)
+
+    def loss(model, tokens):
+        return -(jax.nn.log_softmax(model(tokens)) * jax.nn.one_hot(tokens[::-1], 40)).mean()
+
+    tokens = np.arange(20).reshape(4, 5) % 7
+    shapes = jax.eval_shape(Model().init, jax.random.key(0), tokens)
+    seeds = iter(range(99))
+    variables = jax.tree.map(lambda leaf: normal(*leaf.shape, seed=next(seeds)), shapes)
+    diagnosis = diagnose(Model().bind(variables), loss, tokens)
+    assert (diagnosis.findings, diagnosis.notes) == ([], [])
+    attention = {f"attend/{name}": 8 for name in ("query", "key", "value", "out")}
+    assert diagnosis.table.units.to_dict() == {"embed": 40, "norm": 8, **attention}
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((2,), {"hidden": (5, 5), "activation": "tanh", "init_scale": 40.0}),
+        ((2,), {"hidden": (4,), "activation": "maxout", "bias": False}),
+        ((6,), {"hidden": (48,), "activation": "relu", "norm": "noisy_batch"}),
+        ((4, 4, 8), {"conv": (8,), "hidden": (), "activation": "linear", "bias": False}),
+    ],
+)
+def test_built_in_nets_give_what_their_own_taps_see(shape, options):
+    model = RunConfig().set(**options).model
+    specs = layer_specs(model, shape, 3)
+    kernels = {
+        name: model.init_scale * normal(*spec.kernel_shape[:-1], spec.width)
+        for name, spec in specs.items()
+    }
+
+    @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    def both(kernels, x, key):
+        graph, params, rest = nnx.split(Network(specs, kernels), nnx.Param, ...)
+        tapped = {}
+
+        def tap(layer, point, value):
+            if point == "preactivation":
+                spec = specs[layer]
+                activation = ACTIVATIONS[spec.activation]
+                tapped[layer] = activation_stats(value, lambda x: activation(x, spec.pieces))
+            return value
+
+        def loss(params, *tap):
+            return nnx.merge(graph, params, rest, copy=True)(x, key, *tap).mean()
+
+        loss(params, tap)
+        return layer_activations(loss, params, list(specs)), list(tapped.values())
+
+    found, expected = both(kernels, 4 * np.abs(normal(4, *shape)), jax.random.key(0))
+    for field in ("mean", "std", "dead", "saturated", "low", "high"):
+        wanted = [getattr(layer, field) for layer in expected]
+        np.testing.assert_allclose(getattr(found, field), wanted, 1e-4, 1e-6, err_msg=field)
+    assert np.sum(found.histogram, 1).tolist() == [np.sum(layer.histogram) for layer in expected]
+
+
+def test_activations_are_found_after_convolutions_were_rewritten():
+    def loss(p, x):
+        numbers = ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(x, p["conv"], (1, 1), "SAME", dimension_numbers=numbers)
+        return (jax.nn.relu(y) @ p["head"]).mean()
+
+    kernel = np.abs(normal(3, 3, 8, 8)) * np.where(BIAS < 0, -1, 1).astype(np.float32)
+    params, x = {"conv": kernel, "head": normal(8, 1)}, np.abs(normal(2, 4, 4, 8))
+    assert layer_activations(fast_convolutions(loss), params, batch=x).dead.tolist() == [0.25, 0]
