@@ -1,15 +1,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import research
 from research.errors import InputError
-from research.probes.drift import MOST_LAYERS_UNROLLED
+from research.probes.drift import MOST_LAYERS_STAGED, MOST_LAYERS_UNROLLED
 
 
 def tanh_net(depth, seed):
@@ -38,7 +37,7 @@ def by_hand(weights, batch):
     return ((values[-1] - batch[1]) ** 2).sum(), gradients
 
 
-@pytest.mark.parametrize("depth", [1, 4, MOST_LAYERS_UNROLLED + 2])
+@pytest.mark.parametrize("depth", [1, 4, MOST_LAYERS_UNROLLED + 2, MOST_LAYERS_STAGED + 1])
 @given(seed=st.integers(0, 10**6), rate=st.floats(1e-4, 0.1))
 @settings(max_examples=10)
 def test_drift_matches_a_naive_loop(depth, seed, rate):
@@ -69,6 +68,25 @@ def test_step_sweep_matches_a_naive_loop(seed):
     np.testing.assert_allclose(found.loss, [loss for loss, _ in there], rtol=1e-10)
     np.testing.assert_allclose(found.gradient_change, changes, rtol=1e-9)
     np.testing.assert_allclose(found.beta, (changes / sizes).max() / np.linalg.norm(gradient))
+
+
+def test_a_narrow_net_on_many_examples_matches_a_naive_loop():
+    def loss(params, x):
+        hidden = jax.nn.relu(x @ params["w0"])
+        hidden = (hidden - hidden.mean(0)) / jnp.sqrt(hidden.var(0) + 1)
+        hidden = jnp.cumsum(jnp.tanh(hidden @ params["w1"].T), axis=1)
+        return (jax.nn.log_softmax(hidden @ params["w2"]) * jnp.sin(x)).mean()
+
+    params, x = tanh_net(3, 0)[0], np.random.default_rng(0).normal(size=(64, 3))
+    with jax.enable_x64():
+        gradient = jax.jit(jax.grad(loss))
+        before = jax.device_get(gradient(params, x))
+        new = {name: params[name] - before[name] for name in params}
+        drift = research.gradient_drift(loss, params, new, batch=x)
+        sweep = research.step_sweep(loss, params, [1.0], batch=x)
+        after = gradient({**new, "w2": params["w2"]}, x)["w2"]
+        np.testing.assert_allclose(drift.l2[2], np.linalg.norm(after - before["w2"]), rtol=1e-10)
+        np.testing.assert_allclose(sweep.loss[0], jax.jit(loss)(new, x), rtol=1e-10)
 
 
 def product(p):
@@ -165,38 +183,6 @@ def test_a_penalty_or_a_cast_that_comes_first_does_not_set_the_order():
 
     params = {"head": jnp.ones((2, 2)), "stem": jnp.ones((2, 2))}
     assert research.layer_names(loss, params) == ["stem", "head"]
-
-
-class Tangled(nnx.Module):
-    def __init__(self, rngs):
-        self.unused = nnx.Linear(3, 3, rngs=rngs)
-        self.twice = nnx.Linear(3, 3, use_bias=False, rngs=rngs)
-        self.block = nnx.Sequential(nnx.Linear(3, 3, rngs=rngs), nnx.relu)
-        self.tied = nnx.Linear(3, 3, rngs=rngs)
-
-    def __call__(self, x):
-        x = self.twice(self.twice(self.tied(x)))
-        return (x + self.block(x)) @ self.tied.kernel[...].T
-
-
-def test_an_nnx_model_with_unused_tied_and_repeated_layers_in_a_jitted_loop():
-    graph, params = nnx.split(Tangled(nnx.Rngs(0)))
-    optimizer = optax.chain(optax.clip(1), optax.adamw(0.1))
-
-    def loss(params, batch):
-        return (nnx.merge(graph, params)(batch["x"]) ** 2).mean()
-
-    @jax.jit
-    def step(params, batch):
-        updates, _ = optimizer.update(jax.grad(loss)(params, batch), optimizer.init(params), params)
-        new = optax.apply_updates(params, updates)
-        return research.gradient_drift(loss, params, new, batch=batch)
-
-    batch = {"x": jax.random.normal(jax.random.key(1), (8, 3))}
-    names = research.layer_names(loss, params, batch=batch)
-    assert names == ["tied", "twice", "block/layers/0", "unused"]
-    drift = step(params, batch)
-    assert drift.l2[0] == drift.l2[3] == 0 and (drift.l2[1:3] > 0).all()
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,38 @@
 """Gradient drift: how much the earlier layers' update changes a layer's gradient."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
+from jax.extend.core import ClosedJaxpr, Literal
 from jaxtyping import Array, Float, PyTree, Scalar
 
-from research.objective import parameters_of_other
-from research.probes.common import Loss, Model, bind_fast, distance, map_alike, norm, probe, widen
+from research.objective import Inputs, parameters_of_other
+from research.probes.common import (
+    Loss,
+    Model,
+    bind,
+    distance,
+    map_alike,
+    norm,
+    probe,
+    traced_gradient,
+    widen,
+)
 from research.probes.layers import Groups, Layers, layer_groups, stated_groups
 
 # Unrolled, XLA shares the forward passes and drops the unread weight gradients, but the program
 # grows with the square of the depth.
 MOST_LAYERS_UNROLLED = 20
+# A deeper net is cut at these shares of its depth, with a loop over each stage's layers. Early
+# layers have the longest passes, so their stages are short.
+STAGE_ENDS = (0.2, 0.42, 0.68, 1)
+MOST_LAYERS_STAGED = 40  # Beyond this, one loop: it runs 1.6 times as long, and compiles in half.
 
 Leaves = list[Array]
+ByLeaf = dict[int, Array]
 
 
 class Drift(NamedTuple):
@@ -56,58 +72,98 @@ def gradient_drift(
 def _drift(
     loss: Loss,
     params: PyTree,
-    batch: Any,
+    batch: Inputs,
     new_params: PyTree,
     groups: Groups | None,
 ) -> Drift:
-    objective = bind_fast(loss, batch)
-    layers = groups or tuple(map(tuple, layer_groups(objective, params).values()))
-    (old, structure), new = jax.tree.flatten(params), jax.tree.leaves(new_params)
-
-    @jax.jit  # Traced once, however often it is unrolled.
-    def gradient(leaves: Leaves) -> Leaves:
-        return jax.grad(lambda leaves: objective(jax.tree.unflatten(structure, leaves)))(leaves)
-
-    depth_of = {leaf: depth for depth, leaves in enumerate(layers) for leaf in leaves}
-    depths = [depth_of.get(leaf, len(layers)) for leaf in range(len(old))]
-    unroll = len(layers) <= MOST_LAYERS_UNROLLED
-    both = (_unrolled if unroll else _looped)(gradient, old, new, depths, len(layers))
+    layers = groups or tuple(map(tuple, layer_groups(bind(loss, batch), params).values()))
+    old, new = jax.tree.leaves(params), jax.tree.leaves(new_params)
+    traced = traced_gradient(loss, params, batch)
+    before = _specialize(traced, dict(enumerate(old)), range(len(old)))({})
+    after = dict(before)
+    for first, end in itertools.pairwise(_stage_ends(len(layers))):
+        after |= _stage(traced, old, new, layers[:first], layers[first:end])
 
     def compare(old: Leaves, new: Leaves, before: Leaves, after: Leaves) -> tuple[Array, ...]:
         moved = jnp.stack([jnp.any(a != b) for a, b in zip(old, new, strict=True)]).any()
         return moved, distance(before, after), _cosine(widen(before), widen(after))
 
-    by_layer = [[[leaves[i] for i in layer] for leaves in (old, new, *both)] for layer in layers]
+    by_layer = [
+        [[leaves[i] for i in layer] for leaves in (old, new, before, after)] for layer in layers
+    ]
     moved, l2, cosine = map_alike(compare, by_layer)
     # Where no earlier layer has moved G' is G, although two passes may round it differently.
     same = (jnp.cumsum(moved) == moved) & ~jnp.isnan(l2)
     return Drift(jnp.where(same, 0, l2), jnp.where(same & ~jnp.isnan(cosine), 1, cosine))
 
 
-def _unrolled(
-    gradient: Callable[[Leaves], Leaves], old: Leaves, new: Leaves, depths: list[int], layers: int
-) -> tuple[Leaves, Leaves]:
-    """Each leaf's gradient before and after the leaves of lesser depth have moved."""
-    passes = [
-        gradient([a if depth < i else b for depth, a, b in zip(depths, new, old, strict=True)])
-        for i in range(layers)
-    ]
-    return passes[0], [passes[depth % layers][leaf] for leaf, depth in enumerate(depths)]
+def _stage_ends(layers: int) -> list[int]:
+    """The first stage is always the first layer, whose G' is G."""
+    if layers <= MOST_LAYERS_UNROLLED:
+        return list(range(1, layers + 1))
+    shares = STAGE_ENDS if layers <= MOST_LAYERS_STAGED else (1,)
+    return [1, *(round(share * layers) for share in shares)]
 
 
-def _looped(
-    gradient: Callable[[Leaves], Leaves], old: Leaves, new: Leaves, depths: list[int], layers: int
-) -> tuple[Leaves, Leaves]:
-    """The same in one loop, on flat vectors, since every leaf would be a kernel to compile."""
-    (start, unravel), (end, _) = ravel_pytree(old), ravel_pytree(new)
-    depth = jnp.concatenate([jnp.full(jnp.size(x), d) for x, d in zip(old, depths, strict=True)])
+def _stage(traced: ClosedJaxpr, old: Leaves, new: Leaves, earlier: Groups, stage: Groups) -> ByLeaf:
+    """G' for the layers of one stage."""
+    depth = {leaf: i for i, layer in enumerate(stage) for leaf in layer}
+    known = dict(enumerate(old)) | {leaf: new[leaf] for layer in earlier for leaf in layer}
+    varying = [leaf for layer in stage[:-1] for leaf in layer]
+    gradient = _specialize(
+        traced, {i: x for i, x in known.items() if i not in varying}, list(depth)
+    )
+    if not varying:
+        return gradient({})
 
-    def visit(i: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        now, _ = ravel_pytree(gradient(unravel(jnp.where(depth < i, end, start))))
-        return jnp.where(i == 0, now, found[0]), jnp.where(depth == i, now, found[1])
+    # Each layer has a flag of its own. Compared with a counter, each would be a kernel to compile.
+    def visit(_: Array, carry: tuple[Leaves, ByLeaf]) -> tuple[Leaves, ByLeaf]:
+        moved, found = carry
+        now = gradient({i: jnp.where(moved[depth[i]], new[i], old[i]) for i in varying})
+        found = {i: jnp.where(moved[depth[i]], found[i], now[i]) for i in depth}
+        return [jnp.array(True), *moved[:-1]], found
 
-    before, after = jax.lax.fori_loop(0, layers, visit, (start, start))
-    return unravel(before), unravel(after)
+    start = [jnp.array(False)] * len(stage), {i: jnp.zeros_like(old[i]) for i in depth}
+    return jax.lax.fori_loop(0, len(stage), visit, start)[1]
+
+
+def _specialize(
+    traced: ClosedJaxpr, known: Mapping[int, Array], wanted: Sequence[int]
+) -> Callable[[ByLeaf], ByLeaf]:
+    """The `wanted` leaves' gradients, as a function of the leaves that are not `known`.
+
+    What depends on known leaves alone is computed at once, since XLA would leave it in the loop.
+    """
+    jaxpr = traced.jaxpr
+    results = [jaxpr.outvars[1 + leaf] for leaf in wanted]
+    needed, live = dict.fromkeys(_variables(results)), []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or any(v in needed for v in equation.outvars):
+            live.append(equation)
+            needed.update(dict.fromkeys(_variables(equation.invars)))
+    unknown = {i: v for i, v in enumerate(jaxpr.invars) if i not in known}
+    varying, fixed, rest = set(unknown.values()), [], []
+    for equation in reversed(live):
+        if varying.isdisjoint(_variables(equation.invars)):
+            fixed.append(equation)
+        else:
+            rest.append(equation)
+            varying.update(equation.outvars)
+    shared = [v for v in needed if v not in varying]
+    head = jaxpr.replace(invars=[jaxpr.invars[i] for i in known], eqns=fixed, outvars=shared)
+    values = jax.core.eval_jaxpr(head, traced.consts, *known.values())
+    inputs = [*shared, *unknown.values()]
+    tail = jaxpr.replace(constvars=[], invars=inputs, eqns=rest, outvars=results)
+
+    def gradient(leaves: ByLeaf) -> ByLeaf:
+        found = jax.core.eval_jaxpr(tail, [], *values, *(leaves[i] for i in unknown))
+        return dict(zip(wanted, found, strict=True))
+
+    return gradient
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def _cosine(a: Leaves, b: Leaves) -> Scalar:
