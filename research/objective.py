@@ -15,6 +15,8 @@ from jaxtyping import PyTree, Scalar
 
 from research.errors import InputError
 
+_LINEN_KEYS = "random keys"  # Where they travel among the collections.
+
 
 class Inputs(NamedTuple):
     """Every array that a pure loss reads besides the parameters."""
@@ -170,14 +172,15 @@ class _Layout(NamedTuple):
 class _Blueprint(NamedTuple):
     layout: _Layout
     trained: tuple[int, ...]  # Where each leaf of the parameters belongs among the model's.
-    assemble: Callable[..., Any]
+    assemble: Callable[..., Any] | None
     definition: _Constant
 
     def build(self, params: PyTree, state: Sequence[Any]) -> Any:
         leaves = list(state)
         for place, leaf in zip(self.trained, jax.tree.leaves(params), strict=True):
             leaves[place] = leaf
-        return self.assemble(self.definition.value, self.layout.fill(leaves))
+        tree = self.layout.fill(leaves)
+        return self.assemble(self.definition.value, tree) if self.assemble else tree
 
 
 def _take_apart(model: Any) -> tuple[PyTree, list[Any], _Blueprint]:
@@ -200,7 +203,7 @@ def _take_apart(model: Any) -> tuple[PyTree, list[Any], _Blueprint]:
     return jax.tree.map(leaves.__getitem__, places), state, blueprint
 
 
-def _as_pytree(model: Any) -> tuple[PyTree, Callable[..., Any], Any]:
+def _as_pytree(model: Any) -> tuple[PyTree, Callable[..., Any] | None, Any]:
     """`tree`, `assemble` and `definition`, where assemble(definition, tree) is like `model`."""
     if isinstance(model, linen.Module):
         if model.scope is None:
@@ -214,10 +217,7 @@ def _as_pytree(model: Any) -> tuple[PyTree, Callable[..., Any], Any]:
     if any(map(_is_nnx_module, jax.tree.leaves(model, is_leaf=_is_nnx_module))):
         graph, state = nnx.split(model)  # Unlike flattening, this keeps tied weights tied.
         return state, _merge_nnx, graph
-    return model, _plain, None
-
-
-_LINEN_KEYS = "random keys"
+    return model, None, None
 
 
 def _bind_linen(definition: Any, tree: dict[str, Any]) -> linen.Module:
@@ -228,10 +228,6 @@ def _bind_linen(definition: Any, tree: dict[str, Any]) -> linen.Module:
 
 def _merge_nnx(graph: Any, state: Any) -> Any:
     return nnx.merge(graph, state, copy=True)
-
-
-def _plain(_: None, tree: PyTree) -> PyTree:
-    return tree
 
 
 def _is_nnx_module(node: Any) -> bool:

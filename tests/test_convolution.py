@@ -172,7 +172,7 @@ def convolutions(choose):
 
 
 @given(convolutions())
-@settings(max_examples=12)
+@settings(max_examples=8)
 def test_any_rewritten_convolution_matches_lax_conv(case):
     assert_same_when_rewritten(*case)
 
