@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -197,5 +198,5 @@ def check_run_count(count: int) -> None:
 
 def varying(configs: Iterable[RunConfig]) -> list[str]:
     """The paths at which the configs differ."""
-    flats = [config.flat() for config in configs]
-    return [path for path in PATHS if any(flat[path] != flats[0][path] for flat in flats)]
+    columns = zip(*map(operator.attrgetter(*PATHS), configs), strict=True)
+    return [p for p, x in zip(PATHS, columns, strict=False) if x.count(x[0]) < len(x)]

@@ -6,10 +6,18 @@ import numpy as np
 import tensorstore as ts
 
 
-def open_array(path: Path, name: str) -> "ts.Future[ts.TensorStore]":
-    base = {"driver": "file", "path": f"{path.absolute()}/"}
+def new_cache() -> ts.Context:
+    """Keeps the index of each checkpoint, which every array in it would otherwise read again."""
+    return ts.Context({"cache_pool": {"total_bytes_limit": 2**18}})
+
+
+def open_array(
+    path: Path, name: str, cache: ts.Context | None = None
+) -> "ts.Future[ts.TensorStore]":
+    base = {"driver": "file", "path": f"{path.resolve()}/"}
     store = {"driver": "ocdbt", "base": base, "path": array_key(name)}
-    return ts.open({"driver": "zarr3", "kvstore": store}, read=True)
+    spec = {"driver": "zarr3", "kvstore": store}
+    return ts.open(spec, read=True, context=cache, recheck_cached=False)
 
 
 def read(path: Path, name: str) -> np.ndarray:

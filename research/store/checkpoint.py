@@ -39,7 +39,7 @@ def save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     )
     try:
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            checkpointer.save(path.absolute(), args=ocp.args.PyTreeSave(tree), force=True)
+            checkpointer.save(path.resolve(), args=ocp.args.PyTreeSave(tree), force=True)
     except (OSError, ValueError) as error:
         for draft in path.parent.glob(f"{path.name}.*"):
             shutil.rmtree(draft, ignore_errors=True)

@@ -6,6 +6,7 @@ A reader therefore sees a whole state whenever a writer is at work, or was kille
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -200,10 +201,17 @@ class Folder:
         found = self.manifest["tracks"].items()
         return {k.removesuffix(own): axes for k, axes in found if k.endswith(own) or "@" not in k}
 
+    @functools.cached_property
+    def _cache(self) -> Any:
+        """A segment that the manifest names never changes."""
+        return arrays.new_cache()
+
     def open_track(self, key: str, part: str) -> list[Any]:
         """The "steps" or the "values" of a track in each segment that has it, all unread."""
         segments = [name for name, keys in self.manifest["segments"].items() if key in keys]
-        opening = [arrays.open_array(self.path / name, f"{key}/{part}") for name in segments]
+        opening = [
+            arrays.open_array(self.path / name, f"{key}/{part}", self._cache) for name in segments
+        ]
         return [future.result() for future in opening]
 
     def read_track(self, key: str, part: str) -> np.ndarray:

@@ -66,5 +66,7 @@ class Trajectory:
             pending_bytes += span.size * self.dtype.itemsize
             if pending_bytes > READ_AHEAD_BYTES or owner == owners.max():
                 for into, picked, future in pending:
-                    values[into] = future.result()[:, columns][picked]
+                    block = future.result()[:, columns]
+                    is_whole = np.array_equal(picked, np.arange(len(block)))
+                    values[into] = block if is_whole else block[picked]
                 pending, pending_bytes = [], 0
