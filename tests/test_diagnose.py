@@ -229,6 +229,7 @@ def test_it_prints_plots_and_goes_to_json():
         (lambda: diagnose(mlp(), RELU, (X, Y), layers="l0"), "must list paths"),
         (lambda: diagnose(mlp(), RELU, (X, Y), layers=["l9"]), "l9"),
         (lambda: diagnose(mlp(), lambda p, x: x @ p["l0"]["w"], X), "must be a scalar"),
+        (lambda: diagnose(mlp(), lambda _, batch: RELU(mlp(), batch), (X, Y)), "does not depend"),
         (lambda: jax.jit(lambda p: diagnose(p, RELU, (X, Y)))(mlp()), "outside jax.jit"),
     ],
 )

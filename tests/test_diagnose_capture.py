@@ -124,6 +124,16 @@ def test_a_recurrent_net_may_forget_its_first_inputs():
     assert diagnose(params, loss, X.reshape(8, 3, 6)).findings == []
 
 
+def test_two_scales_with_one_product_both_get_its_gradient():
+    def loss(p, x):
+        return (((x * p["left"]) * (x * p["right"])) @ p["head"]).mean()
+
+    params = {"left": normal(6), "right": normal(6, seed=1), "head": normal(6, 1)}
+    arriving = diagnose(params, loss, X).table.arriving
+    expected = np.linalg.norm(params["head"]) / np.sqrt(len(X))
+    np.testing.assert_allclose(arriving[["left", "right"]], expected, 1e-5)
+
+
 def test_layers_out_of_sight_are_said_to_be():
     def loss(p, x):
         return jax.lax.cond(x.sum() < 1e9, lambda: plain(p, x).mean(), lambda: 0.0)

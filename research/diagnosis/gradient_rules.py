@@ -38,7 +38,7 @@ def vanishing_gradient(
         )
     # A small last layer holds back every other alike, and grows within a few steps.
     floor = VANISHED * _pull(top) * min(_gain(top, done.leaves), 1)
-    pulls = [_pull(reading) for reading in readings]
+    pulls = [_pull(reading, len(top.output)) for reading in readings]
     fed = {reading.role.weights for i, reading in enumerate(readings) if pulls[i] >= floor}
     # A faint branch of a residual net does no harm while the layers before it are fed.
     faint = [
@@ -67,12 +67,14 @@ def vanishing_gradient(
     )
 
 
-def _pull(reading: Reading) -> float:
+def _pull(reading: Reading, fewest_rows: int = 1) -> float:
     """The arriving gradient, corrected for what shrinks it harmlessly.
 
     An average shares it out among places, and a norm divides it by the outputs' deviation.
+    `fewest_rows` keeps a decoder's first layers from being blamed for having few places.
     """
-    return reading.arriving * math.sqrt(len(reading.output)) * max(reading.std, 1)
+    rows = max(len(reading.output), fewest_rows)
+    return reading.arriving * math.sqrt(rows) * max(reading.std, 1)
 
 
 def _gain(reading: Reading, leaves: Leaves) -> float:

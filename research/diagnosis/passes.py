@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from research.errors import InputError
 from research.objective import Objective
 from research.probes.capture import Captured, capture
 from research.probes.common import Loss, bind, full_precision
@@ -77,6 +78,11 @@ def _measure(
     objective = bind(loss, batch)
     layers = {k: list(v) for k, v in stated} if stated else layer_groups(objective, params)
     graph = trace(objective, params)
+    if not graph.result.learned:
+        raise InputError(
+            "The loss does not depend on the model that it is given. In loss_fn(model, batch), "
+            "call that argument, not a model from outside."
+        )
     layout = find_sites(graph, layers)
     anatomy = Anatomy(
         layers,

@@ -40,7 +40,8 @@ def by_unit(x: Any, axes: Sequence[int]) -> Any:
 
 def capture(graph: Graph, layout: Layout, params: PyTree) -> Captured:
     """One forward and one backward pass."""
-    outputs, wanted = [site.output.value for site in layout.sites], _wanted(layout)
+    outputs = list(dict.fromkeys(site.output.value for site in layout.sites))  # Two may share one.
+    wanted = _wanted(layout)
 
     def nudged(leaves: list[Array], nudges: list[Array]) -> tuple[Scalar, Any]:
         given = dict(zip(graph.parameters, leaves, strict=True))
@@ -52,9 +53,10 @@ def capture(graph: Graph, layout: Layout, params: PyTree) -> Captured:
     zeros = [jnp.zeros(value.shape, value.dtype) for value in outputs]
     (loss, found), (gradients, arriving) = both_passes(jax.tree.leaves(params), zeros)
     values = dict(zip(wanted, found, strict=True))
+    gradient_at = dict(zip(outputs, arriving, strict=True))
     signals = [
-        Signals(values[site.output.value], gradient, *_response(site.activation, values))
-        for site, gradient in zip(layout.sites, arriving, strict=True)
+        Signals(values[output.value], gradient_at[output.value], *_response(activation, values))
+        for output, activation in ((site.output, site.activation) for site in layout.sites)
     ]
     return Captured(loss, gradients, signals)
 
