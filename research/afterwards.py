@@ -41,8 +41,10 @@ class Replay(Sequence[Step]):
                 f"{run.path.name} was recorded from your own loop, whose model and batches are "
                 "not stored. Give the probe to the recorder, or call it on run.weights."
             )
-        (planned,) = planner.plan([run.config])
-        if planned.identity != run.folder.identities()[run.member]:
+        planned, stored = planner.plan_one(run.config), run.folder.manifest
+        # Format 1 digested the user's code in another way, which cannot be compared.
+        same_code = stored["format"] == 1 or stored["code_digest"] == planned.code_digest
+        if not same_code or run.data.digest != planned.source.dataset.digest:
             raise InputError(
                 f"The data, or your own code, has changed since {run.path.name} was trained. "
                 "Put it back, or train again."

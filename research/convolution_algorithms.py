@@ -117,11 +117,13 @@ def _transpose(cotangent: Any, x: Any, kernel: Any, *, sides: Sides) -> list[Arr
 
 
 def _vectorize(
-    operands: Sequence[Array], axes: Sequence[int | None], *, sides: Sides
-) -> tuple[Array, int]:
+    _: Any, operands: Sequence[Array], axes: Sequence[int | None], *, sides: Sides
+) -> tuple[Array, int | None]:
     x, kernel = (
         a if i is None else jnp.moveaxis(a, i, 0) for a, i in zip(operands, axes, strict=True)
     )
+    if axes[0] is None and axes[1] is None:
+        return canonical(x, kernel, sides), None
     if axes[1] is None:
         y = canonical(x.reshape(-1, *x.shape[2:]), kernel, sides)
         return y.reshape(*x.shape[:2], *y.shape[1:]), 0
@@ -140,7 +142,7 @@ ad.defjvp(
     lambda tangent, x, _, sides: canonical(x, tangent, sides),
 )
 ad.primitive_transposes[_canonical] = _transpose
-batching.primitive_batchers[_canonical] = _vectorize
+batching.fancy_primitive_batchers[_canonical] = _vectorize
 
 
 class Scheme(NamedTuple):

@@ -12,6 +12,8 @@ from research.optimizers import make_optimizer
 from research.probes.layers import Layers
 from research.step import Forward, Step
 
+MOST_MULTIPLICATIONS = 10**9  # A batch is cut to fit, since every layer's output is kept for it.
+
 
 def findings(
     loss: Any,
@@ -32,7 +34,8 @@ def store_findings(replay: Replay) -> None:
         # A run that converged has shown that its steps were not too large.
         rate = 0 if run.converged else float(step.learning_rate)
         optimizer = make_optimizer(run.config.optimizer, rate) if rate else None
-        given = step.state.statistics, step.batch, step.noise_key
+        examples = max(128, MOST_MULTIPLICATIONS // step.task.net.multiplications)
+        given = step.state.statistics, tuple(x[:examples] for x in step.batch), step.noise_key
         return findings(_Loss(step.task.forward), step.params, given, step.layers, optimizer)
 
     ends = sorted({0, len(replay) - 1})

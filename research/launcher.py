@@ -22,7 +22,6 @@ from research.hosts import Hosts
 from research.plan import Planner
 from research.provenance import source_digest
 from research.report import Run, Runs, Section, arms, summary_table, write_report
-from research.report.write import withdraw_report
 from research.store import workdir as store
 from research.store.folder import exclusive
 from research.studies import Overrides, StudyFile, open_studies
@@ -80,8 +79,6 @@ def launch(
             raise InputError("The processes have different runs. Give all one command and data.")
         with hosts.together():
             if hosts.leads:
-                if store.last_launch(workdir):
-                    withdraw_report(workdir)
                 store.record_launch(workdir, entries)
         errors, stopped = _train(sweep, hosts, sum(map(len, planned)))
         if stopped:
@@ -92,9 +89,10 @@ def launch(
         opened = {study.name: study for study, _ in studies}
         with hosts.together() as unprobed:
             unprobed += _probe_afterwards(workdir, opened, probes, {}, planner, hosts)
-            unprobed += _diagnose(workdir, planner, hosts)
+        with hosts.together() as undiagnosed:  # Nobody asked for it, so it cannot fail a launch.
+            undiagnosed += _diagnose(workdir, planner, hosts)
         with hosts.together() as unreported:
-            unreported += _report(workdir, opened, unprobed) if hosts.leads else []
+            unreported += _report(workdir, opened, unprobed + undiagnosed) if hosts.leads else []
         return int(bool(errors + unprobed + unreported))
 
 
@@ -180,7 +178,8 @@ def _diagnose(workdir: Path, planner: Planner, hosts: Hosts) -> list[str]:
             return _error(f"the diagnosis of {run.path}", error)
         return None
 
-    with ThreadPoolExecutor(2) as workers:  # One compiles while the other traces.
+    # On CPU, one compiles while the other traces. An accelerator has less memory to spare.
+    with ThreadPoolExecutor(2 if jax.default_backend() == "cpu" else 1) as workers:
         return list(filter(None, workers.map(attempt, mine)))
 
 

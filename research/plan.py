@@ -38,6 +38,7 @@ class Source:
     standardized: bool
     _lock: threading.Lock = dataclasses.field(default_factory=threading.Lock, repr=False)
     _on_device: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
+    _facts: dict[str, DataFacts] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def x(self) -> np.ndarray:
@@ -62,8 +63,12 @@ class Source:
         with jax.default_device(device):
             return jax.device_put((train, test))
 
-    @functools.cache  # noqa: B019 (a launch keeps its sources to its end anyway)
     def facts(self, loss: str) -> DataFacts:
+        if loss not in self._facts:
+            self._facts[loss] = self._work_out_facts(loss)
+        return self._facts[loss]
+
+    def _work_out_facts(self, loss: str) -> DataFacts:
         criterion, classes, targets = LOSSES[loss], self.dataset.classes, self.y
         frequencies, weights = None, None
         if classes is not None:
@@ -137,9 +142,7 @@ class Planner:
         self._nets: dict[Any, BuiltIn | OwnModel] = {}
 
     def plan(self, configs: Sequence[RunConfig]) -> list[PlannedRun]:
-        for config in configs:
-            check_names(config)
-        runs = [self._plan(config) for config in configs]
+        runs = [self.plan_one(config) for config in configs]
         _check_fields_are_read(runs)
         return runs
 
@@ -154,7 +157,8 @@ class Planner:
                 self._nets[key] = OwnModel(model, shape, outputs)
         return self._nets[key]
 
-    def _plan(self, config: RunConfig) -> PlannedRun:
+    def plan_one(self, config: RunConfig) -> PlannedRun:
+        check_names(config)
         criterion = LOSSES[config.train.loss]
         is_file = data.is_file(config.data.name)
         dataset = self._load(config.data.name, regression=is_file and not criterion.needs_classes)

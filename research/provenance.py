@@ -13,6 +13,10 @@ from typing import Any
 import research
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+NUMERICAL = (
+    "models/* probes/* convolution* data/batches hashing losses measurements objective optimizers "
+    "programs step train"
+)
 
 
 def provenance(devices: Sequence[Any], from_step: int) -> dict[str, Any]:
@@ -31,8 +35,7 @@ def provenance(devices: Sequence[Any], from_step: int) -> dict[str, Any]:
 def source_digest() -> str:
     """Of the package's own code that computes a run's numbers."""
     package = Path(__file__).parent
-    patterns = "models/*.py", "probes/*.py", "losses.py", "optimizers.py", "measurements.py"
-    files = sorted(path for pattern in (*patterns, "step.py") for path in package.glob(pattern))
+    files = sorted(path for name in NUMERICAL.split() for path in package.glob(f"{name}.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 

@@ -1,10 +1,12 @@
 """Lets the user's own training loop write the store that a launch writes."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import uuid
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +85,8 @@ class Recorder:
         """Call it before each update, with that update's batch. It changes neither."""
         if not self._is_open:
             raise InputError("Use `with research.Recorder(...) as recorder:`, so that it saves.")
+        if batch is None:
+            raise InputError("recorder.step needs the batch, since the loss is compiled only once.")
         loss, *arrays = pure(self._loss_fn, model, batch)
         if any(map(is_traced, jax.tree.leaves(arrays))):
             raise InputError("recorder.step writes files. Call it outside your jitted step.")
@@ -130,8 +134,10 @@ class Recorder:
         broken = np.logical_and.accumulate(~np.isfinite(losses[::-1, 0]))[::-1]
         self._folder.update(diverged_at=[int(steps[broken][0]) if broken.any() else None])
         ends = {0: self._first, self._number: self._now}
-        self._folder.set_findings(0, {at: findings(*x, self._layers) for at, x in ends.items()})
-        launcher.analyze(self._workdir, patience=PATIENCE_SECONDS)
+        with _warning_of("diagnosis"):
+            self._folder.set_findings(0, {at: findings(*x, self._layers) for at, x in ends.items()})
+        with _warning_of("report"):
+            launcher.analyze(self._workdir, patience=PATIENCE_SECONDS)
 
     def _begin(self, now: Objective, batch: Any, first_loss: float) -> None:
         paths = leaf_paths(now.params)
@@ -199,6 +205,15 @@ class Recorder:
         config = self._config.set(steps=max(self._number, 1))
         progress = {"step": self._number, "configs": [dataclasses.asdict(config)]}
         self._writer.save(records, {}, done=done, **progress)
+
+
+@contextlib.contextmanager
+def _warning_of(what: str) -> Iterator[None]:
+    """The code after the user's block, which may save their model, must still run."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"The run is stored, but its {what} failed: {explain(error)}", stacklevel=4)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

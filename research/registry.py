@@ -1,8 +1,13 @@
 """Name-to-part dicts, and the digest of a part that a user has added to one."""
 
+import contextlib
+import dis
 import functools
 import hashlib
+import importlib.util
 import inspect
+import logging
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -14,6 +19,7 @@ import numpy as np
 from research.errors import is_users_file
 
 T = TypeVar("T")
+_PLAIN = str | bytes | int | float | complex | range | slice | Path | re.Pattern | np.dtype | None
 
 
 class Registry(dict[str, T]):
@@ -36,16 +42,21 @@ def code_digest(part: object) -> str:
 
 
 def _describe(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
-    if isinstance(thing, str | bytes | int | float | complex | Path | None):
+    if isinstance(thing, _PLAIN):
         yield repr(thing)
+    elif isinstance(thing, logging.Logger):  # It leads to every other logger in the process.
+        yield thing.name
     elif hasattr(thing, "__array__") and not isinstance(thing, type):
         is_key = isinstance(thing, jax.Array) and jax.dtypes.issubdtype(
             thing.dtype, jax.dtypes.prng_key
         )
         array = np.asarray(jax.random.key_data(thing) if is_key else thing)
         yield f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
-    elif id(thing) not in seen:
-        seen[id(thing)] = thing  # Kept, so that its id is not given to another.
+    elif id(thing) in seen:
+        yield f"again {seen[id(thing)][0]}"
+    else:
+        if not isinstance(thing, tuple | frozenset):  # Whether equal ones are one is up to Python.
+            seen[id(thing)] = len(seen), thing  # Kept, so that its id is not given to another.
         yield type(thing).__name__
         for inner in _contents(thing):
             yield from _describe(inner, seen)
@@ -76,18 +87,29 @@ def _contents(thing: Any) -> list[Any]:
             ]
             if not is_users_file(thing.__code__.co_filename):
                 return [thing.__module__, thing.__qualname__, *given]
-            read = [thing.__globals__.get(name) for name in _names(thing.__code__)]
-            return [thing.__code__, *given, *read]
+            return [thing.__code__, *given, *_read_by(thing.__code__, thing.__globals__)]
         case ModuleType() | type():
             home = vars(inspect.getmodule(thing) or thing)
             is_users = is_users_file(home.get("__file__")) or home.get("__name__") == "__main__"
             own = {k: v for k, v in vars(thing).items() if k[:2] != "__" or inspect.isfunction(v)}
-            return [thing.__name__, *([own, getattr(thing, "__bases__", ())] if is_users else [])]
+            # A library's class may extend the user's, as `linen.remat(Block)` does.
+            return [thing.__name__, own if is_users else None, getattr(thing, "__bases__", ())]
     if hasattr(thing, "__wrapped__"):  # By jax.jit, a custom derivative or a cache.
         return [thing.__wrapped__, *(vars(thing).get(rule) for rule in ("jvp", "fwd", "bwd"))]
-    return [type(thing), getattr(thing, "__name__", None), getattr(thing, "__dict__", None)]
+    return [type(thing), getattr(thing, "__name__", None), object.__getstate__(thing)]
 
 
-def _names(code: CodeType) -> list[str]:
-    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [*code.co_names, *(name for inner in nested for name in _names(inner))]
+def _read_by(code: CodeType, scope: Mapping[str, Any]) -> Iterator[Any]:
+    """The globals that `code` loads, and the user's modules that it imports."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield scope.get(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            # The instruction does not say whether the import is relative.
+            for name in (instruction.argval, f"{scope.get('__package__')}.{instruction.argval}"):
+                with contextlib.suppress(ImportError, ValueError):
+                    spec = importlib.util.find_spec(name.rstrip("."))
+                    if spec and spec.has_location and is_users_file(spec.origin):
+                        yield importlib.import_module(spec.name)
+        elif isinstance(instruction.argval, CodeType):
+            yield from _read_by(instruction.argval, scope)

@@ -21,6 +21,7 @@ from rich.filesize import decimal
 
 from research.config import RunConfig, check_run_count, varying
 from research.errors import InputError, explain, is_out_of_room
+from research.parts import users_parts
 from research.plan import PlannedRun, Planner
 from research.programs import Programs
 from research.provenance import provenance
@@ -60,14 +61,14 @@ class Sweep:
         self._mesh = Mesh(jax.local_devices(), ("batch",)) if shard_batch else None
         self.jobs: list[Job] = []
         self.stopping = threading.Event()  # Set it, and every job saves and returns.
-        folders = {folder.path.name: folder for folder in store.folders(workdir)}
+        folders = {folder.path.name: folder for folder in store.folders(workdir, to_resume=True)}
         self._unfinished = {name: f for name, f in folders.items() if not f.manifest["done"]}
         self._places = {
             identity: (name, member)
             for name, folder in folders.items()
             for member, identity in enumerate(folder.identities())
         }
-        self._programs: dict[Any, Programs] = {}
+        self._programs: dict[Any, dict[Any, Programs]] = {}
 
     def add(self, runs: Sequence[PlannedRun]) -> list[Place]:
         """Queues whichever of `runs` are not done, and says where each is or will be stored."""
@@ -119,6 +120,8 @@ class Sweep:
         waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
         for job in self.jobs:
             waiting.put(job)
+        keys = {job: _programs_key(job.run, len(job.configs)) for job in self.jobs}
+        last_users = {key: job for job, key in keys.items()}
 
         def work(device: Any) -> None:
             while not self.stopping.is_set():
@@ -133,6 +136,8 @@ class Sweep:
                     job.error = error
                     if is_out_of_room(error):
                         self.stopping.set()
+                if last_users[keys[job]] is job and not waiting.empty():
+                    self._programs.pop(keys[job], None)  # Or memory would grow with the arms.
                 finished(job)
 
         devices = self._devices()
@@ -145,8 +150,8 @@ class Sweep:
 
     def trainer(self, run: PlannedRun, configs: Sequence[RunConfig], device: Any) -> Trainer:
         task = dataclasses.replace(run.task, config=_what_compiles(run), mesh=self._mesh)
-        key = _key(task.config), task.net, task.batch_size, run.source, len(configs), device
-        programs = self._programs.setdefault(key, Programs(task))
+        by_device = self._programs.setdefault(_programs_key(run, len(configs)), {})
+        programs = by_device.setdefault(device, Programs(task))
         return Trainer(configs, programs, *run.source.splits(programs.placement or device))
 
     def _devices(self) -> list[Any]:
@@ -224,20 +229,25 @@ def run_sweep(
         sweep.check_room()
         store.record_launch(path, [launched])
         sweep.train()
-    for job in sweep.jobs:
-        if job.error:
-            raise job.error
-    return store.launched_runs(path)[0][1]
+        for job in sweep.jobs:
+            if job.error:
+                raise job.error
+        return store.launched_runs(path)[0][1]
 
 
 def _key(config: RunConfig) -> str:
     return json.dumps(config.flat())
 
 
+def _programs_key(run: PlannedRun, members: int) -> tuple[Any, ...]:
+    return _key(_what_compiles(run)), run.task.net, run.task.batch_size, run.source, members
+
+
 def _what_compiles(run: PlannedRun) -> RunConfig:
     """The run's config, with every field that its programs never read put back to its default."""
     config = run.config
-    if run.code_digest:  # The user's own parts may read anything.
+    # The user's own probes, optimizers and schedules may read anything.
+    if any(path.startswith(("probes", "optimizer")) for path, _ in users_parts(config)):
         return config.set(seed=0)
     unread = ["seed", "tag", "learning_rate", "init", "init_scale", "layer_init", "probes"]
     unread += ["log_every", "eval_every", "weights_every", "checkpoint_every"]

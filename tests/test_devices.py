@@ -82,7 +82,10 @@ def check_same(workdir, alone):
 
 
 def test_runs_spread_over_four_devices(study, alone, tmp_path):
-    finish(start(study, tmp_path, **FOUR_DEVICES))
+    process = start(study, tmp_path, **FOUR_DEVICES)
+    wait_for_a_save(tmp_path, [process])
+    check_begins(alone, stored(tmp_path))  # While it is being written.
+    finish(process)
     check_same(tmp_path, alone)
     assert {run.provenance[0]["device_ids"][0] for run in research.load(tmp_path)} == {0, 1, 2, 3}
 

@@ -89,6 +89,25 @@ def test_a_narrow_net_on_many_examples_matches_a_naive_loop():
         np.testing.assert_allclose(sweep.loss[0], jax.jit(loss)(new, x), rtol=1e-10)
 
 
+@pytest.mark.parametrize("shape", [(64, 8, 8), (64, 5, 8), (64, 3, 3, 8)])
+def test_a_narrow_net_that_pools_or_broadcasts_has_the_true_gradient(shape):
+    def loss(params, x):
+        hidden = x.mean(range(1, x.ndim - 1))
+        hidden = jnp.tanh((hidden[:, :2, None] * params["a"]).sum(1))
+        for _ in range(12):
+            hidden = jnp.tanh(hidden @ params["b"]) + hidden.max(1, keepdims=True)
+        return jnp.sin(hidden).mean()
+
+    rng = np.random.default_rng(0)
+    params = {"a": rng.normal(size=(2, 2)), "b": rng.normal(size=(2, 2)) / 4}
+    x = rng.normal(size=shape)
+    with jax.enable_x64():
+        found = research.step_sweep(loss, params, [0.0], batch=x)
+        value, gradient = jax.jit(jax.value_and_grad(loss))(params, x)
+        expected = value, np.linalg.norm(list(gradient.values()))
+        np.testing.assert_allclose([found.loss[0], found.gradient_norm], expected, rtol=1e-10)
+
+
 def product(p):
     return p["a"] * p["b"] * p["c"]
 

@@ -39,7 +39,8 @@ class Dense(linen.Module):
 
 def affine(config, input_shape, outputs, rngs):
     params = {"w": rngs.normal((np.prod(input_shape), outputs)) / 10}
-    return params, lambda params, x: x.reshape(len(x), -1) @ params["w"]
+    mask = jax.numpy.ones(input_shape)  # An array of the builder's own.
+    return params, lambda params, x: (mask * x).reshape(len(x), -1) @ params["w"]
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +92,11 @@ def test_a_plain_function_matches_a_loop_of_its_own(base, pictures, tmp_path):
         errors = jax.nn.softmax(x[rows] @ w) - np.eye(3)[y[rows]]
         w = w - 0.1 * x[rows].T @ errors / 16
     np.testing.assert_allclose(runs[1].weights("w")[-1], w, atol=1e-4)
+
+
+def test_an_own_model_swept_beside_a_built_in_one_replays(small, tmp_path):
+    configs = [small.set({"model.name": name}, steps=1) for name in ("", "plain")]
+    assert len(research.replay(research.run_sweep(configs, tmp_path)[1])) == 2
 
 
 def test_options_reach_the_builder(base):

@@ -8,10 +8,13 @@ import pytest
 
 import research
 from research.errors import InputError, MissingRuns
+from research.plan import Planner
 from research.records import Track
 from research.store.folder import Folder, exclusive
 from research.store.runs import DataFacts
+from research.sweep import Sweep
 
+SAMPLES = Path(__file__).parent / "stored"
 KERNELS = np.random.default_rng(0).normal(size=(10, 2, 6, 5)).astype(np.float32)
 KERNELS[3, 1, 0, :3] = np.nan, -0.0, 1e-42
 FACTS = DataFacts("xor", "digest", "", 4, [2], [0.5, 0.5], 0.69, [])._asdict()
@@ -107,8 +110,31 @@ def test_a_second_writer_is_turned_away(tmp_path):
         pass
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stopped_run_of_each_format_opens_and_resumes(version, tmp_path):
+    workdir = shutil.copytree(SAMPLES / f"format_{version}_stopped", tmp_path / "moved")
+    (stopped,) = research.load(workdir / ".." / "moved")
+    assert (stopped.status, stopped.step) == ("unfinished", 2)
+    assert stopped.folder.manifest["format"] == version
+    (run,) = research.run_sweep([stopped.config], workdir)
+    assert run.path.name == stopped.path.name and [p["from_step"] for p in run.provenance] == [0, 2]
+    np.testing.assert_allclose(run.series("train/loss")[[0, 4]], [0.6320588, 0.5171332], rtol=1e-5)
+
+
+@pytest.mark.parametrize("lost", ["checkpoint_*/manifest.ocdbt", "run.json"])
+def test_a_run_that_cannot_resume_is_named_and_starts_again(lost, tmp_path):
+    workdir = shutil.copytree(SAMPLES / "format_2_stopped", tmp_path / "moved")
+    (stopped,) = research.load(workdir)
+    next(stopped.path.glob(lost)).unlink()
+    with pytest.warns(UserWarning, match=stopped.path.name):
+        sweep = Sweep(workdir)
+    sweep.add(Planner().plan([stopped.config]))
+    (job,) = sweep.jobs
+    assert job.step == 0 and job.path != stopped.path
+
+
 def test_format_1_opens_and_replays():
-    run = research.load(Path(__file__).parent / "stored" / "format_1")[1]
+    run = research.load(SAMPLES / "format_1")[1]
     assert (run.status, run.config.seed, run.config.optimizer.name) == ("finished", 1, "momentum")
     np.testing.assert_allclose(run.series("train/loss")[[0, 4]], [0.6320588, 0.5171332], rtol=1e-6)
     history = run.weights("layer_1/kernel")[::2, 1, 2]

@@ -28,10 +28,10 @@ class OwnModel:
         self.config = _Watched(model)
         builder = MODELS[model.name]
         self._build = functools.partial(builder, self.config, input_shape, outputs, **model.options)
-        x = jax.ShapeDtypeStruct((2, *input_shape), jnp.result_type(float))
-        self._create = jax.jit(lambda key: self._take_apart(key, jnp.zeros(x.shape)))
-        key = jax.random.key(0)
-        params, statistics = jax.eval_shape(self._create, key)
+        self._example, key = jnp.zeros((2, *input_shape)), jax.random.key(0)
+        # Not under jit: the model may close over arrays that its builder makes.
+        self._call, *arrays = self._take_apart(key)
+        params, statistics, x = jax.eval_shape(lambda *given: given, *arrays, self._example)
         found = jax.eval_shape(self.apply, params, statistics, x)[0]
         if getattr(found, "shape", None) != (2, outputs):
             raise InputError(
@@ -52,7 +52,7 @@ class OwnModel:
         self.multiplications = self.parameters  # At least.
 
     def init(self, _: ModelConfig, key: Array, inputs: Callable[[], Array]) -> tuple[Any, Any]:
-        return self._create(key)
+        return self._take_apart(key)[1:]
 
     def apply(
         self,
@@ -64,23 +64,21 @@ class OwnModel:
     ) -> tuple[Array, PyTree]:
         return self._call(params, statistics, x, key)
 
-    def _take_apart(self, key: Array, x: Array) -> tuple[PyTree, PyTree]:
-        """The parameters and the statistics. Also sets `_call`, which holds no array."""
+    def _take_apart(self, key: Array) -> tuple[Callable[..., Any], PyTree, PyTree]:
+        """A function of (params, statistics, x, key), and its first two arguments."""
         model = self._build(nnx.Rngs(key))
-        self._call: Callable[..., tuple[Array, PyTree]]
         if isinstance(model, nnx.Module):
             graph, *states = nnx.split(model, nnx.Param, nnx.RngState, ...)
             params, streams, statistics = states
             shapes = jax.eval_shape(nnx.to_pure_dict, streams)
-            self._call = functools.partial(_call_nnx, graph, shapes)
-            return nnx.to_pure_dict(params), nnx.to_pure_dict(statistics)
+            call = functools.partial(_call_nnx, graph, shapes)
+            return call, nnx.to_pure_dict(params), nnx.to_pure_dict(statistics)
         if isinstance(model, linen.Module):
-            self._call = functools.partial(_call_linen, model)
-            variables = linen.meta.unbox(model.init(key, x, **_mode(model.__call__, key)))
-            return variables.pop("params", {}), variables
+            init = jax.jit(lambda key, x: model.init(key, x, **_mode(model.__call__, key)))
+            variables = linen.meta.unbox(init(key, self._example))
+            return functools.partial(_call_linen, model), variables.pop("params", {}), variables
         if isinstance(model, tuple) and len(model) == 2 and callable(model[1]):
-            self._call = functools.partial(_call_function, model[1])
-            return model[0], {}
+            return functools.partial(_call_function, model[1]), model[0], {}
         raise InputError(
             f"Its builder returned {type(model).__name__}. Return an NNX module, a Linen module, "
             "or a pair of parameters and a function apply(params, x)."

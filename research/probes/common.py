@@ -1,7 +1,6 @@
-"""What probes share: a calling convention, fast gradients, and norms that stay in range."""
+"""What probes share: a calling convention, and norms that stay in range."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,19 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
-from jaxtyping import Array, PyTree, Scalar
+from jaxtyping import PyTree, Scalar
 
 from research.convolutions import fast_convolutions
 from research.objective import Inputs, PureLoss, pure
 
 SMALL_LEAF = 2**14  # Copying such leaves together is cheaper than compiling a sum for each.
-
-_ELEMENTWISE = {
-    *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "select_n"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "convert_element_type", "stop_gradient", "square"),
-    *("exp", "expm1", "log", "log1p", "logistic", "tanh", "sqrt", "rsqrt", "integer_pow"),
-}
 
 Loss = Callable[..., Any]
 """`loss(model)`, or `loss(model, batch)` when the probe is given `batch=`."""
@@ -75,66 +67,6 @@ def probe(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         return call
 
     return decorate
-
-
-def traced_gradient(loss: Loss, params: PyTree, batch: Inputs) -> ClosedJaxpr:
-    """The program from the parameters' leaves to the loss, followed by the gradient's leaves.
-
-    XLA's CPU code is vectorized along the last axis, which a net with few units cannot fill. Such
-    a net's activations are held transposed, with the examples last.
-    """
-    traced = jax.make_jaxpr(jax.value_and_grad(bind_fast(loss, batch)))(params)
-    made = [variable for equation in traced.eqns for variable in equation.outvars]
-    if jax.default_backend() != "cpu" or 2 * _entries(filter(_is_narrow, made)) <= _entries(made):
-        return traced
-    return jax.make_jaxpr(functools.partial(_run_transposed, traced))(jax.tree.leaves(params))
-
-
-def _entries(variables: Iterable[Any]) -> int:
-    return sum(math.prod(getattr(variable.aval, "shape", ())) for variable in variables)
-
-
-def _is_narrow(variable: Any) -> bool:
-    shape: Sequence[int] = getattr(variable.aval, "shape", ())
-    return len(shape) == 2 and 1 < shape[1] < 32 and shape[0] >= 64
-
-
-def _run_transposed(traced: ClosedJaxpr, arguments: Sequence[Array]) -> list[Array]:
-    jaxpr = traced.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments], strict=True))
-
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
-
-    for equation in jaxpr.eqns:
-        results = _apply_transposed(equation, read(equation.invars))
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
-
-
-def _apply_transposed(equation: JaxprEqn, inputs: list[Any]) -> Sequence[Array]:
-    """Transposes narrow inputs, and the result back. XLA cancels the pairs between equations."""
-    primitive, options = equation.primitive, equation.params
-    if any(map(_is_narrow, [*equation.invars, *equation.outvars])):
-        if primitive.name in ("jit", "custom_jvp_call"):  # Nothing is differentiated after this.
-            return _run_transposed(options.get("jaxpr") or options["call_jaxpr"], inputs)
-        if primitive.name in _ELEMENTWISE:
-            return [primitive.bind(*map(jnp.transpose, inputs), **options).T]
-        if primitive.name in ("reduce_sum", "reduce_max"):
-            axes = tuple(sorted(1 - axis for axis in options["axes"]))
-            return [primitive.bind(jnp.transpose(inputs[0]), **{**options, "axes": axes}).T]
-        if primitive.name == "dot_general" and _is_matrix_product(equation, inputs):
-            sides = zip(equation.invars, inputs, options["dimension_numbers"][0], strict=True)
-            (x, i), (y, j) = ((a.T, 1 - k) if _is_narrow(v) else (a, k) for v, a, (k,) in sides)
-            swapped = ((j,), (i,)), ((), ())
-            return [primitive.bind(y, x, **{**options, "dimension_numbers": swapped}).T]
-    results = primitive.bind(*inputs, **primitive.get_bind_params(options))
-    return results if primitive.multiple_results else [results]
-
-
-def _is_matrix_product(equation: JaxprEqn, inputs: Sequence[Array]) -> bool:
-    (summed, _), (stacked, _) = equation.params["dimension_numbers"]
-    return len(summed) == 1 and not stacked and all(x.ndim == 2 for x in inputs)
 
 
 def widen(tree: PyTree) -> PyTree:

@@ -18,10 +18,10 @@ from research.probes.common import (
     map_alike,
     norm,
     probe,
-    traced_gradient,
     widen,
 )
 from research.probes.layers import Groups, Layers, layer_groups, stated_groups
+from research.probes.narrow import traced_gradient
 
 # Unrolled, XLA shares the forward passes and drops the unread weight gradients, but the program
 # grows with the square of the depth.

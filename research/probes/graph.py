@@ -91,13 +91,13 @@ def _inline(
             outputs = _unroll(equation, inputs, nodes)
         else:
             outputs = [_like(variable, learned=learned) for variable in equation.outvars]
-            apply = functools.partial(_bind, equation)
+            apply = functools.partial(evaluate, equation)
             nodes.append(Node(name, equation.params, inputs, outputs, apply))
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _bind(equation: JaxprEqn, *inputs: Any) -> Sequence[Any]:
+def evaluate(equation: JaxprEqn, *inputs: Any) -> Sequence[Any]:
     primitive = equation.primitive
     with equation.ctx.manager:
         result = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree, Scalar
 
 from research.objective import Inputs
-from research.probes.common import Loss, Model, distance, norm, probe, traced_gradient
+from research.probes.common import Loss, Model, distance, norm, probe
+from research.probes.narrow import traced_gradient
 
 
 class StepSweep(NamedTuple):

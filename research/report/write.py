@@ -42,12 +42,6 @@ def write_report(workdir: Path, sections: Sequence[Section]) -> Report:
     return Report(workdir / "report.html", claims, analyst.errors)
 
 
-def withdraw_report(workdir: Path) -> None:
-    """Removes the verdicts of an earlier launch, which would pass for those of the next."""
-    for name in ("report.html", "claims.json"):
-        (workdir / name).unlink(missing_ok=True)
-
-
 @contextlib.contextmanager
 def _collecting_only_new_objects() -> Iterator[None]:
     """Figures set off many full collections, each of which would walk all that JAX has made."""

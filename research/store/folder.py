@@ -23,7 +23,7 @@ from research.errors import InputError
 from research.records import OPTIMIZER, WEIGHTS, Track
 from research.store import arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "run.json"
 
 
@@ -46,7 +46,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     draft = path.with_suffix(".draft")
     with draft.open("w", encoding="utf-8") as file:
-        file.write(json.dumps({**content, "format": FORMAT_VERSION}))
+        file.write(json.dumps({"format": FORMAT_VERSION, **content}))
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
@@ -83,6 +83,7 @@ class Folder:
     @classmethod
     def create(cls, path: Path, configs: Sequence[RunConfig], **facts: Any) -> "Folder":
         manifest = {
+            "format": FORMAT_VERSION,  # A folder keeps the version that it was created with.
             "configs": [dataclasses.asdict(config) for config in configs],
             **facts,
             "provenance": [],
@@ -107,8 +108,8 @@ class Folder:
     ) -> None:
         """Saves what was measured since the last call, and the state to go on from."""
         checkpoint = f"checkpoint_{len(self.manifest['segments']):06d}" if state else None
-        self._save(checkpoint, state)
-        self._add_segment(tracks, checkpoint=checkpoint, error=None, **progress)
+        progress |= {"checkpoint": checkpoint, "checkpoint_sizes": self._save(checkpoint, state)}
+        self._add_segment(tracks, error=None, **progress)
         for stale in self.path.glob("checkpoint_*"):
             if stale.name != checkpoint:
                 shutil.rmtree(stale)
@@ -119,12 +120,19 @@ class Folder:
         self.manifest = manifest
         self._series.clear()
 
-    def check_whole(self) -> None:
-        """Raises `OSError` if a file is missing or cut short, as after an interrupted copy."""
-        for name, tracks in self.manifest["segments"].items():
-            if tracks:
-                (self.path / name).stat()
-        for name, size in self.manifest.get("sizes", {}).items():
+    def check_whole(self, to_resume: bool) -> None:
+        """Raises `OSError` if a file is missing or cut short, as after an interrupted copy.
+
+        A mere reader must leave the checkpoint alone, since a writer may be replacing it.
+        """
+        parts = [name for name, tracks in self.manifest["segments"].items() if tracks]
+        sizes = self.manifest.get("sizes", {})
+        if to_resume and self.manifest["checkpoint"] and not self.manifest["done"]:
+            parts.append(self.manifest["checkpoint"])
+            sizes = sizes | self.manifest.get("checkpoint_sizes", {})
+        for name in parts:
+            (self.path / name).stat()
+        for name, size in sizes.items():
             if (self.path / name).stat().st_size != size:
                 raise OSError(f"{name} is not of the size that was written")
 
@@ -164,11 +172,15 @@ class Folder:
                 raise InputError(f"{self.path} is unfinished. Launch it again to finish it first.")
             yield
 
-    def _save(self, name: str | None, content: Mapping[str, np.ndarray]) -> None:
+    def _save(self, name: str | None, content: Mapping[str, np.ndarray]) -> dict[str, int]:
+        """Returns the sizes of the files that hold the arrays."""
         from research.store import checkpoint  # Reading runs needs no orbax.
 
-        if name and content:
-            checkpoint.save(self.path / name, content)
+        if not (name and content):
+            return {}
+        checkpoint.save(self.path / name, content)
+        files = [self.path / name / "manifest.ocdbt", *self.path.glob(f"{name}/**/d/*")]
+        return {file.relative_to(self.path).as_posix(): file.stat().st_size for file in files}
 
     def _add_segment(self, tracks: Mapping[str, Track], **changes: Any) -> None:
         name, content, axes = f"segment_{len(self.manifest['segments']):06d}", {}, {}
@@ -177,14 +189,12 @@ class Folder:
             content[f"{key}/values"] = track.values.reshape(*track.values.shape[:2], -1)
             content[f"{key}/steps"] = track.steps
             axes[key] = {"dims": track.dims, "shape": track.values.shape[2:]}
-        self._save(name, content)
-        files = [*self.path.glob(f"{name}/manifest.ocdbt"), *self.path.glob(f"{name}/**/d/*")]
-        sizes = {file.relative_to(self.path).as_posix(): file.stat().st_size for file in files}
+        sizes = self._save(name, content)
         self.update(
             **changes,
             segments={**self.manifest["segments"], name: list(tracks)},
             tracks={**self.manifest["tracks"], **axes},
-            sizes={**self.manifest.get("sizes", {}), **(sizes if content else {})},
+            sizes={**self.manifest.get("sizes", {}), **sizes},
         )
 
     def restore(self, names: Sequence[str]) -> dict[str, np.ndarray]:

@@ -104,11 +104,13 @@ class Run:
         known = {"layer": self.layers, "size": list(self.config.probe_options.step_sizes)}
         coords = {"step": steps, **{dim: known[dim] for dim in dims if dim in known}}
         attrs = {
-            "mode": "evaluation" if name.startswith(_IN_EVALUATION_MODE) else "training",
+            "mode": "training",
             "batch_size": self._batch_size,
             "precision": self.config.train.precision,
             **self.folder.manifest.get("conditions", {}),
         }
+        if name.startswith(_IN_EVALUATION_MODE):
+            attrs["mode"] = "evaluation"
         return xr.DataArray(values, coords, ("step", *dims), name=name, attrs=attrs)
 
     def weights(self, name: str) -> Trajectory:

@@ -51,16 +51,17 @@ def _runs_at(places: Iterable[Sequence[Any]], found: Mapping[str, Folder]) -> Ru
     return Runs(Run(found[name], member) for name, member in places if name in found)
 
 
-def folders(workdir: Path) -> Iterator[Folder]:
+def folders(workdir: Path, to_resume: bool = False) -> Iterator[Folder]:
     """Every run folder that opens. A damaged one is named in a warning."""
-    for manifest in [*workdir.glob(MANIFEST), *sorted(workdir.glob(f"*/{MANIFEST}"))]:
+    patterns = MANIFEST, f"*/{MANIFEST}", "*/segment_000000"
+    for path in sorted({found.parent for pattern in patterns for found in workdir.glob(pattern)}):
         try:
-            folder = Folder(manifest.parent)
-            folder.check_whole()
+            folder = Folder(path)
+            folder.check_whole(to_resume)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
-            message = f"Skipping the damaged run folder {manifest.parent}: {error}"
+            message = f"Skipping the damaged run folder {path}: {error}"
             warnings.warn(message, stacklevel=2)
         else:
             yield folder
@@ -78,6 +79,9 @@ def last_launch(workdir: Path) -> list[Launched]:
 
 
 def record_launch(workdir: Path, studies: Sequence[Launched]) -> None:
+    if (workdir / LAUNCH).exists():  # That launch's verdicts would pass for those of this one.
+        for name in ("report.html", "claims.json"):
+            (workdir / name).unlink(missing_ok=True)
     write_json(workdir / LAUNCH, {"studies": [study._asdict() for study in studies]})
 
 
