@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from research.config import RunConfig
-from research.errors import unknown
+from research.errors import InputError, unknown
 
 HOMES = {
     "model.name": ("models.own", "MODELS"),
@@ -69,4 +69,6 @@ def named_parts(config: RunConfig) -> list[tuple[str, str]]:
 def check_choices(config: RunConfig) -> None:
     for path, name in named_parts(config):
         if name not in choices(path):
+            if "," in name:
+                raise InputError(f"{path} takes one name. To try each, use --sweep {path}={name}.")
             raise unknown(path, name, choices(path))

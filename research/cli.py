@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from absl import flags, logging
+from absl import flags
 
 from research import studies
 from research.choices import HOMES, check_choices, choices
-from research.config import RunConfig, Scale
+from research.config import PATHS, RunConfig, Scale
 from research.errors import InputError, explain, lookup
 
 USAGE_ERROR = 2
@@ -62,7 +62,10 @@ def _parse(argv: list[str]) -> flags.FlagValues:
     try:
         extra = given(["dynamics-lab", *argv])[1:]
     except flags.Error as error:
-        raise InputError(f"{error} (see --help)") from None
+        name = getattr(error, "flagname", "")
+        is_field = any(f".{path}".endswith(f".{name}") for path in PATHS)
+        fix = f"It is a field: write --set {name}=VALUE." if is_field else "See --help."
+        raise InputError(f"{str(error).rstrip('.')}. {fix}") from None
     if extra:
         raise InputError(
             f"Unexpected argument {extra[0]!r}. Name a study with --config=NAME, and write each "
@@ -105,7 +108,6 @@ def _run(given: flags.FlagValues) -> int:
 
     for name in given.probe:
         lookup("probe", name, afterwards.ALL_PROBES)
-    logging.set_verbosity(logging.ERROR)  # Orbax warns at every save of plain NumPy arrays.
     if given.analyze_only:
         return launcher.analyze(workdir, overrides, given.probe, data_dir)
     if given.dry_run:

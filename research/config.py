@@ -166,6 +166,7 @@ def _paths(section: Section, prefix: str = "") -> list[str]:
 
 PATHS = tuple(_paths(RunConfig()))
 _MAPPINGS = ("probes.", "model.layer_init.", "model.options.")
+_CUSTOMARY = {"lr": "optimizer.learning_rate", "epochs": "train.steps, which counts batches"}
 
 
 @functools.cache
@@ -177,6 +178,8 @@ def full_path(path: str) -> str:
     if len(matches) > 1:
         raise InputError(f"The field {path!r} is ambiguous. Write {' or '.join(matches)}.")
     if not matches:
+        if meant := _CUSTOMARY.get(path.rpartition(".")[2]):
+            raise InputError(f"Unknown field {path!r}. Use {meant}.")
         raise unknown("field", path, PATHS)
     return matches[0]
 

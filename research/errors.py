@@ -3,11 +3,12 @@
 import contextlib
 import difflib
 import errno
+import re
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -42,6 +43,18 @@ def is_users_file(file: str | None) -> bool:
         return False
     installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
     return not installed and not any(map(Path(file).is_relative_to, _LIBRARIES))
+
+
+def call_users(function: Callable[..., T], expected: str, /, *args: Any, **kwargs: Any) -> T:
+    """`expected` says how it is called, in case its signature is another."""
+    try:
+        return function(*args, **kwargs)
+    except TypeError as error:
+        if re.search(r"\(\) (takes .* positional|missing \d+ required)", str(error)) and not any(
+            is_users_file(frame.filename) for frame in traceback.extract_tb(error.__traceback__)
+        ):
+            raise InputError(f"{error}. {expected}") from None
+        raise
 
 
 def is_out_of_room(error: BaseException) -> bool:

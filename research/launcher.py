@@ -4,6 +4,7 @@ import contextlib
 import signal
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,7 +47,7 @@ def dry_run(studies: Studies, workdir: Path, data_dir: Path | None) -> int:
             rows.append((arm, len(seeds), f"{steps:,}", f"{parameters:,}", disk))
         terminal.print_table(study.name, ["arm", "seeds", "steps", "parameters", "disk"], rows)
     left, disk = sum(len(job.configs) for job in sweep.jobs), decimal(disk_bytes(sweep.jobs))
-    print(f"{left} runs to train into {workdir}: {disk} before compression.")
+    print(f"{left} run{'s' * (left != 1)} to train into {workdir}: {disk} before compression.")
     return 0
 
 
@@ -194,12 +195,25 @@ def _report(workdir: Path, opened: Mapping[str, StudyFile], failures: Sequence[s
     for section in sections:
         table = summary_table(section.runs)
         terminal.print_table(section.name, list(table.columns), table.itertuples(index=False))
+        _print_outcomes(section, report.claims)
         sources = {launch.get("source") for run in section.runs for launch in run.provenance}
         if sources - {source_digest()}:
             print("Some of these runs were trained before the package's code last changed.\n")
     errors = [_error("the analysis", error) for error in report.errors]
     print(f"Report: {report.path}")
     return errors
+
+
+def _print_outcomes(section: Section, claims: Sequence[Mapping[str, Any]]) -> None:
+    verdicts = Counter(claim["verdict"] for claim in claims if claim["study"] == section.name)
+    kinds = Counter(
+        kind
+        for run in section.runs
+        for kind in dict.fromkeys(f["kind"] for found in run.findings.values() for f in found)
+    )
+    for title, counts in (("Verdicts", verdicts), ("Arms with findings", kinds)):
+        if counts:
+            print(f"{title}: {', '.join(f'{what} {n}' for what, n in counts.items())}\n")
 
 
 def _error(place: object, error: Exception | str) -> str:

@@ -13,7 +13,12 @@ import numpy as np
 from flax import linen, nnx
 from jaxtyping import PyTree, Scalar
 
-from research.errors import InputError
+from research.errors import InputError, call_users
+
+_CALL = (
+    "The loss is called as loss(model, batch) given batch=, and else as loss(model). For more "
+    "arguments, pass a tuple as the batch, with lambda model, batch: loss(model, *batch)."
+)
 
 _LINEN_KEYS = "random keys"  # Where they travel among the collections.
 
@@ -101,7 +106,7 @@ class PureLoss:
 
     def __call__(self, params: PyTree, batch: Inputs) -> Scalar:
         data = [] if self.batch_layout is None else [self.batch_layout.fill(batch.examples)]
-        return _scalar(self.function.value(self.model(params, batch), *data))
+        return _scalar(call_users(self.function.value, _CALL, self.model(params, batch), *data))
 
     def model(self, params: PyTree, batch: Inputs) -> Any:
         """A new model of the user's kind, which holds `params`."""

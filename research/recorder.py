@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, PyTree, Scalar
 
 from research import launcher
@@ -47,6 +48,7 @@ class Recorder:
 
     Args:
       loss_fn: `loss_fn(model, batch)`, as for any probe.
+      optimizer: Your optax optimizer, so that the diagnosis can tell a step that is too large.
       layers: Regroups the parameters, as for any probe.
       mode: What `loss_fn` runs the model in, "training" or "evaluation". It is stored.
       fields: Config fields: `probes`, `log_every`, `weights_every`, `step_sizes`, and those that
@@ -58,6 +60,7 @@ class Recorder:
         workdir: str | os.PathLike[str],
         loss_fn: Callable[..., Any],
         *,
+        optimizer: optax.GradientTransformation | None = None,
         layers: Layers | None = None,
         mode: str = "training",
         **fields: Any,
@@ -69,7 +72,7 @@ class Recorder:
             lookup("probe for a recorder", name, usable)
         lookup("mode", mode, dict.fromkeys(("training", "evaluation")))
         self._workdir, self._loss_fn = Path(workdir).expanduser(), loss_fn
-        self._stated_layers, self._mode = layers, mode
+        self._stated_layers, self._mode, self._optimizer = layers, mode, optimizer
         self._is_open, self._number, self._finished = False, -1, -1
         self._records, self._logged = Records(), dict[str, Array]()
         self._memory: dict[str, PyTree] = {}
@@ -133,11 +136,24 @@ class Recorder:
         steps, losses = self._folder.series("train/loss", 0)
         broken = np.logical_and.accumulate(~np.isfinite(losses[::-1, 0]))[::-1]
         self._folder.update(diverged_at=[int(steps[broken][0]) if broken.any() else None])
-        ends = {0: self._first, self._number: self._now}
         with _warning_of("diagnosis"):
-            self._folder.set_findings(0, {at: findings(*x, self._layers) for at, x in ends.items()})
+            self._judge()
         with _warning_of("report"):
             launcher.analyze(self._workdir, patience=PATIENCE_SECONDS)
+
+    def _judge(self) -> None:
+        first, last = self._first, self._now
+        before, after = (
+            float(_snapshot(last.loss, True, [x.params, last.batch])[0]) for x in (first, last)
+        )
+        # Both on one batch, since batches differ by more than the 2% that counts as converging.
+        if np.isfinite(baseline := self.run.final_loss + (before - after)):
+            self._folder.update(data=self._folder.manifest["data"] | {"chance_loss": baseline})
+        if self._number and jax.tree.all(jax.tree.map(np.array_equal, first.params, last.params)):
+            warnings.warn("No weight has changed. Does the loop keep its updates?", stacklevel=3)
+        optimizer = None if self.run.converged else self._optimizer
+        ends = {0: first, self._number: last}.items()
+        self._folder.set_findings(0, {at: findings(*x, self._layers, optimizer) for at, x in ends})
 
     def _begin(self, now: Objective, batch: Any, first_loss: float) -> None:
         paths = leaf_paths(now.params)

@@ -30,6 +30,10 @@ def find(config: str) -> Path:
         return path.resolve()
     known = built_in() | {path.stem: path.resolve() for path in Path("configs").glob("*.py")}
     if config not in known:
+        if Path(f"{config}.py").is_file():
+            raise InputError(
+                f"There is no study {config!r}. For the file, write --config={config}.py."
+            )
         raise unknown("config", config, known)
     return known[config]
 
@@ -75,7 +79,8 @@ def open_studies(config: str) -> list[StudyFile]:
     """The study that `config` names or, if its file lists `STUDIES`, each of those."""
     path = find(config)
     if path.parent != _HOME / "configs":
-        sys.path.insert(0, str(path.parent))  # As for a script: it may import its neighbours.
+        # As for a script, it may import its neighbours; and those of its `configs` folder.
+        sys.path[:0] = map(str, path.parents[: 1 + (path.parent.name == "configs")])
     study = StudyFile(path, _import(path))
     names = getattr(study.module, "STUDIES", None)
     return [study] if names is None else [s for name in names for s in open_studies(name)]

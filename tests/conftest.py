@@ -3,7 +3,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from absl import logging
 from hypothesis import settings
 
 from research.choices import HOMES, registry
@@ -12,7 +11,6 @@ from research.data import DATASETS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-logging.set_verbosity(logging.ERROR)
 
 
 @pytest.fixture(scope="session", autouse=True)

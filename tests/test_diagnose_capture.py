@@ -206,6 +206,9 @@ def test_built_in_nets_give_what_their_own_taps_see(shape, options):
     found, expected = both(kernels, 4 * np.abs(normal(4, *shape)), jax.random.key(0))
     for field in ("mean", "std", "dead", "saturated", "low", "high"):
         wanted = [getattr(layer, field) for layer in expected]
+        if field in ("dead", "saturated"):
+            unmeasured = [spec.activation in ("linear", "maxout") for spec in specs.values()]
+            wanted = np.where(unmeasured, np.nan, wanted)
         np.testing.assert_allclose(getattr(found, field), wanted, 1e-4, 1e-6, err_msg=field)
     assert np.sum(found.histogram, 1).tolist() == [np.sum(layer.histogram) for layer in expected]
 
@@ -218,4 +221,5 @@ def test_activations_are_found_after_convolutions_were_rewritten():
 
     kernel = np.abs(normal(3, 3, 8, 8)) * np.where(BIAS < 0, -1, 1).astype(np.float32)
     params, x = {"conv": kernel, "head": normal(8, 1)}, np.abs(normal(2, 4, 4, 8))
-    assert layer_activations(fast_convolutions(loss), params, batch=x).dead.tolist() == [0.25, 0]
+    dead = layer_activations(fast_convolutions(loss), params, batch=x).dead
+    np.testing.assert_array_equal(dead, [0.25, np.nan])

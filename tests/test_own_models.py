@@ -48,6 +48,7 @@ def models(monkeypatch):
     monkeypatch.setitem(MODELS, "nnx", Residual)
     monkeypatch.setitem(MODELS, "linen", lambda config, _, n, rngs: Dense(n, config.dropout))
     monkeypatch.setitem(MODELS, "plain", affine)
+    monkeypatch.setitem(MODELS, "bare", lambda outputs, rngs: None)
     monkeypatch.setitem(MODELS, "flat", lambda *_: ({"w": 1.0}, lambda p, x: x.sum() * p["w"]))
 
 
@@ -110,6 +111,7 @@ def test_options_reach_the_builder(base):
         ({"model.name": "nxn"}, "Did you mean 'nnx'"),
         ({"model.name": "nnx", "model.options.dept": 2}, "dept"),
         ({"model.name": "nnx", "model.norm": "group"}, "never reads config.norm"),
+        ({"model.name": "bare"}, "lambda config, input_shape"),
         ({"model.name": "flat"}, r"shape \(2, 3\)"),
         ({"model.name": "nnx", "probes.norm_gradient": 1}, "built-in"),
         ({"model.options.depth": 2}, "Also set model.name"),

@@ -106,6 +106,7 @@ def test_a_loop_that_raises_keeps_what_it_had(tmp_path, no_report):
     np.testing.assert_allclose(run.series("train/loss"), [2, 3, 6])
 
 
+@pytest.mark.filterwarnings("ignore:No weight")
 def test_only_a_loss_that_stays_broken_is_a_divergence(tmp_path, no_report):
     for tag, last in [("skips", 0.5), ("diverges", np.inf), ("skips", 0.25)]:
         with research.Recorder(tmp_path, product, tag=tag) as recorder:
@@ -117,6 +118,25 @@ def test_only_a_loss_that_stays_broken_is_a_divergence(tmp_path, no_report):
     assert len(research.load(tmp_path)) == 3
 
 
+def test_a_loop_that_never_updates_has_not_converged_whatever_its_batches(tmp_path, no_report):
+    with pytest.warns(UserWarning, match="No weight"), research.Recorder(tmp_path, product) as loop:
+        for x in (3.0, 2.0, 1.0):
+            loop.step(start(), x)
+    assert not loop.run.converged
+
+
+def test_given_the_optimizer_it_names_a_step_that_is_too_large(tmp_path, no_report):
+    def bowl(params, x):
+        return jnp.square(x @ params["w"]).mean()
+
+    params = {"w": jnp.eye(3)}
+    with research.Recorder(tmp_path, bowl, optimizer=optax.sgd(9.0)) as recorder:
+        for _ in range(4):
+            recorder.step(params, X)
+            params = {"w": params["w"] - 9 * jax.grad(bowl)(params, X)["w"]}
+    assert [found["kind"] for found in recorder.run.findings[0]] == ["step_too_large"]
+
+
 def test_misuse_is_explained(tmp_path, no_report):
     with pytest.raises(research.InputError, match="Did you mean 'drift'"):
         research.Recorder(tmp_path, product, probes={"drif": 1})
@@ -126,6 +146,8 @@ def test_misuse_is_explained(tmp_path, no_report):
     with recorder:
         with pytest.raises(research.InputError, match="outside your jitted"):
             jax.jit(recorder.step)(start(), 1.0)
+        with pytest.raises(research.InputError, match="needs the batch"):
+            recorder.step(start(), None)
         recorder.step(start(), 1.0)
         with pytest.raises(research.InputError, match="single numbers"):
             recorder.log({"losses": np.ones(3)})

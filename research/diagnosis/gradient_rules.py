@@ -96,7 +96,10 @@ def exploding_gradient(readings: Sequence[Reading], loss: float) -> Finding | No
         # A norm enlarges the gradient of small outputs, harmlessly.
         return reading.arriving * min(math.hypot(reading.mean, reading.std), 1) / top.arriving
 
-    remedy = "Start with smaller weights, as He's initializer gives, or add norms."
+    remedy = (
+        "If training led to this, lower the learning rate. Otherwise start with smaller weights, "
+        "as He's initializer gives, or add norms."
+    )
     steep = [reading for reading in readings if growth(reading) > EXPLODED]
     if steep:
         worst = max(steep, key=growth)

@@ -12,13 +12,17 @@ from flax import linen, nnx
 from jaxtyping import Array, PyTree
 
 from research.config import ModelConfig
-from research.errors import InputError
+from research.errors import InputError, call_users
 from research.models.network import Tap, untapped
 from research.probes.layers import layer_groups, leaf_paths
 from research.registry import Registry
 
 # Each is `build(config, input_shape, outputs, rngs, **options)`, with `config` a `ModelConfig`.
 MODELS: Registry[Callable[..., Any]] = Registry({})
+_CALL = (
+    "It is called as build(config, input_shape, outputs, rngs, **options), so register, say, "
+    "lambda config, input_shape, outputs, rngs: MyNet(outputs, rngs=rngs)."
+)
 
 
 class OwnModel:
@@ -66,7 +70,7 @@ class OwnModel:
 
     def _take_apart(self, key: Array) -> tuple[Callable[..., Any], PyTree, PyTree]:
         """A function of (params, statistics, x, key), and its first two arguments."""
-        model = self._build(nnx.Rngs(key))
+        model = call_users(self._build, _CALL, nnx.Rngs(key))
         if isinstance(model, nnx.Module):
             graph, *states = nnx.split(model, nnx.Param, nnx.RngState, ...)
             params, streams, statistics = states

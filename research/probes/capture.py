@@ -101,7 +101,7 @@ def layer_activations(
     >>> loss = lambda w, x: (jax.nn.relu(x @ w["first"]) @ w["second"]).sum()
     >>> params = {"first": jnp.array([[1.0, -1.0]]), "second": jnp.ones((2, 1))}
     >>> layer_activations(loss, params, batch=jnp.ones((3, 1))).dead.tolist()
-    [0.5, 0.0]
+    [0.5, nan]
     """
     return _layer_activations(loss, params, batch, groups=stated_groups(params, layers))
 
@@ -140,5 +140,6 @@ def _stats(x: Array, activated: Array | None = None, slope: Array | None = None)
         none = jnp.full((), jnp.nan)
         return ActivationStats(none, none, none, none, jnp.zeros(HISTOGRAM_BINS, int), none, none)
     if activated is None or slope is None:
-        return activation_stats(x, lambda x: x)
+        none = jnp.full((), jnp.nan)  # With no non-linearity, 0 would dilute a mean over layers.
+        return activation_stats(x, lambda x: x)._replace(dead=none, saturated=none)
     return activation_stats(x, lambda x: activated + slope * (x - jax.lax.stop_gradient(x)))

@@ -46,7 +46,7 @@ def layer_stats(
     """Norms over each layer's parameters, and how many of its units differ from each other.
 
     Units lie along the last axis of the layer's largest parameter. Two are the same when all
-    their incoming weights are exactly equal.
+    their incoming weights are exactly equal. A norm has no such weights, and its units all differ.
     """
     groups, new_params = stated_groups(params, layers), parameters_of_other(params, new_params)
     return _layer_stats(loss, params, batch, new_params=new_params, groups=groups)
@@ -62,7 +62,8 @@ def _layer_stats(
     def of_layer(old: list[Array], new: list[Array], gradient: list[Array]) -> LayerStats:
         kernel = jnp.atleast_1d(max(old, key=lambda leaf: (leaf.size, leaf.ndim)))
         norms = norm(gradient), norm(old), distance(new, old)
-        return LayerStats(*norms, count_distinct_units(kernel), jnp.array(kernel.shape[-1]))
+        units = jnp.array(kernel.shape[-1])
+        return LayerStats(*norms, count_distinct_units(kernel) if kernel.ndim > 1 else units, units)
 
     layers = groups or layer_groups(objective, params).values()
     return map_alike(of_layer, [[[tree[i] for i in layer] for tree in trees] for layer in layers])

@@ -26,6 +26,12 @@ class Sharpness(NamedTuple):
     lowest: Scalar | None  # The most negative eigenvalue, on request.
     layer_shares: Float[Array, " layer"] | None  # Of |vector|^2, in call order, on request.
 
+    def __repr__(self) -> str:
+        """Without the vectors, which are as large as the model."""
+        fields = self._asdict().items()
+        shown = (f"{name}={x}" for name, x in fields if "vector" not in name and x is not None)
+        return f"Sharpness({', '.join(shown)}, vector=..., top_vectors=...)"
+
 
 def sharpness(
     loss: Loss,

@@ -154,7 +154,7 @@ def ridges(shown: Arms) -> Figure:
         layer = max(measured[measured < len(run.layers) - 1], default=len(run.layers) - 1)
         ridge(ax, counts[:, layer], low[:, layer], high[:, layer])
         if run.config.model.name:
-            ax.set_xlabel(f"output of {run.layers[layer]}")
+            ax.set_xlabel(f"pre-activation after {run.layers[layer]}")
     return figure
 
 

@@ -59,7 +59,7 @@ def arms(runs: Runs, *, named_by: str | None = None) -> dict[str, Runs]:
     labelled: dict[str, Runs] = {}
     groups, paths = split(runs, [named_by] if named_by else []), differences(runs)
     for values, arm in (found for known, group in groups for found in _arms(group, known, paths)):
-        label = describe(values) or "all runs"
+        label = describe(values) or arm[0].config.tag or "all runs"
         labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = arm
     return labelled
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
@@ -30,7 +31,10 @@ def save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     host = ocp.multihost.process_index()
     # Each host saves its own runs, so none may wait for another.
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, _HostArrays()))
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _HostArrays()),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but orbax warns without it.
+    )
     handler = ocp.PyTreeCheckpointHandler(
         use_zarr3=True,
         use_compression=_compresses(arrays),

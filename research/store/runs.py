@@ -25,7 +25,7 @@ class DataFacts(NamedTuple):
     examples: int  # 0 for a recorded loop, whose data is not known.
     input_shape: list[int]
     class_frequencies: list[float] | None  # None for regression.
-    chance_loss: float  # Of the best answer that ignores the input; a recorded loop's first loss.
+    chance_loss: float  # Of the best answer that ignores the input, or a recorded loop's start.
     constant_inputs: list[int]  # Flat positions that are 0 in every example, unscaled.
 
 
