@@ -1,4 +1,4 @@
-"""Swaps the convolutions in any traced function for forms that stay fast on CPU."""
+"""Swaps the convolutions and poolings in any traced function for forms that stay fast on CPU."""
 
 import functools
 import math
@@ -23,6 +23,7 @@ from research.convolution_algorithms import (
     patches,
     winograd,
 )
+from research.pooling import max_pool
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -115,6 +116,9 @@ def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
             return equation
         convolve = functools.partial(_convolve, options=equation.params, dtype=types[-1].dtype)
         return _as_equation(convolve, equation)
+    if equation.primitive is lax.reduce_window_max_p and (axes := _halved_axes(equation)):
+        result: Any = equation.outvars[0].aval
+        return _as_equation(functools.partial(_pool, axes=axes, shape=result.shape), equation)
     if "mesh" in equation.params:  # The types under `shard_map` mean nothing outside it.
         return equation
     params = {name: _rewrite(value) for name, value in equation.params.items()}
@@ -153,6 +157,26 @@ def _with_rewritten_rule(equation: JaxprEqn) -> Callable[..., Any]:
         lambda pullback, cotangents: _evaluate_rewritten(lambda: pullback(cotangents)),
     )
     return backward
+
+
+def _halved_axes(pooling: JaxprEqn) -> list[int] | None:
+    """The two axes of a 2 x 2 pooling with stride 2, whose own gradient XLA takes slowly."""
+    options = pooling.params
+    window, result = options["window_dimensions"], cast(Any, pooling.outvars[0].aval)
+    is_plain = (
+        sorted(window) == [1, 1, 2, 2]
+        and tuple(options["window_strides"]) == tuple(window)
+        and {*options["base_dilation"], *options["window_dilation"]} == {1}
+        and all(a == 0 <= b < n for (a, b), n in zip(options["padding"], window, strict=True))
+        and result.size
+        and jnp.issubdtype(result.dtype, jnp.floating)
+    )
+    return [axis for axis, size in enumerate(window) if size == 2] if is_plain else None
+
+
+def _pool(x: Array, axes: list[int], shape: tuple[int, ...]) -> Array:
+    rows, columns = (2 * shape[axis] for axis in axes)
+    return jnp.moveaxis(max_pool(jnp.moveaxis(x, axes, (0, 1))[:rows, :columns]), (0, 1), axes)
 
 
 def _convolve(x: Array, kernel: Array, options: Mapping[str, Any], dtype: Any) -> Array:

@@ -15,7 +15,7 @@ import research
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 NUMERICAL = (
     "models/* probes/* convolution* data/batches hashing losses measurements objective optimizers "
-    "programs step train"
+    "pooling programs step train"
 )
 
 

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
+import research
 from research.convolutions import fast_convolutions
 from research.models import convolution
-from research.models.convolution import convolve, max_pool
+from research.models.convolution import convolve
+from research.pooling import max_pool
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +113,7 @@ def test_transformations_compose(inputs):
         return y.reshape(3, 2, 2, 2, 2, inputs).max((1, 3))
 
     run = jax.jit(transformed, static_argnums=(0, 1))
-    assert_close(run(convolve, max_pool), run(reference, plain_pool))
+    assert_close(run(convolve), run(reference, plain_pool))
 
 
 @pytest.mark.parametrize("sides", [(1, 1), (2, 2), (7, 7), (4, 5), (1, 6)])
@@ -288,3 +290,17 @@ def test_a_rewritten_nnx_model_updates_its_state_as_usual():
 def test_accelerators_keep_the_function_as_it_is(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert fast_convolutions(same) is same
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize("window", [(1, 2, 2, 1), (1, 1, 2, 2), (1, 3, 3, 1)])
+def test_a_rewritten_pooling_matches_xla_even_at_ties(window, padding):
+    def loss(x):
+        pooled = jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, window, padding)
+        return jax.numpy.sin(pooled).sum()
+
+    x = np.random.default_rng(0).integers(-3, 1, (2, 5, 4, 3)).astype(np.float32)
+    fast = research.fast_convolutions(loss)
+    assert ("reduce_window" in str(jax.make_jaxpr(fast)(x))) == (3 in window)
+    for ours, xlas in zip(*(jax.jit(jax.value_and_grad(f))(x) for f in (fast, loss)), strict=True):
+        np.testing.assert_allclose(ours, xlas, rtol=1e-5)

@@ -24,7 +24,7 @@ LAYERS = [
     "probes",
     "choices",
     "config convolutions objective registry",
-    "convolution_algorithms records values",
+    "convolution_algorithms pooling records values",
     "errors hashing",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
