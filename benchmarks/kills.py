@@ -18,7 +18,7 @@ from absl import app, flags
 import research
 from research import cli
 
-# Noise, running statistics, Adam, a probe with a memory, and seeds that share a folder.
+# Noise, running statistics, Adam, and seeds that share a folder.
 STUDY = """
 import research
 from research.report import Study
@@ -29,7 +29,7 @@ def runs(scale):
     base = research.RunConfig().set({"optimizer.name": "adam"}, steps=240, checkpoint_every=20)
     noisy = base.set(hidden=(8,), norm="noisy_batch", dropout=0.2, batch_size=32, examples=256)
     tiny = base.set({"data.name": "xor"}, hidden=(4,), batch_size=None, weights_every=1)
-    probed = noisy.set(learning_rate=0.01, weights_every=7, probes={"drift": 9, "sharpness": 50})
+    probed = noisy.set(learning_rate=0.01, weights_every=7, probes=PROBES)
     return [probed, probed.set(seed=1), *(tiny.set(seed=seed) for seed in range(3))]
 """
 
@@ -75,10 +75,10 @@ def launch(study: Path, workdir: Path, seconds: float | None = None) -> bool:
     return process.exitcode == 0
 
 
-def stress(scratch: Path, kills: int, seed: int) -> Counter[str]:
+def stress(scratch: Path, kills: int, seed: int, probes: dict[str, int]) -> Counter[str]:
     """Counts the kills by what they interrupted."""
     study = scratch / "study.py"
-    study.write_text(STUDY)
+    study.write_text(STUDY.replace("PROBES", repr(probes)))
     launch(study, scratch / "cold")
     began = time.monotonic()
     launch(study, scratch / "unbroken")
@@ -113,7 +113,8 @@ def _interrupted(workdir: Path, entries: int, whole: Stored) -> str:
 
 def main(_: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        outcomes = stress(Path(scratch), flags.FLAGS.kills, flags.FLAGS.seed)
+        probes = {"drift": 9, "sharpness": 50}  # The second has a memory.
+        outcomes = stress(Path(scratch), flags.FLAGS.kills, flags.FLAGS.seed, probes)
     print(f"Nothing was lost or changed in {outcomes.total()} kills: {dict(outcomes)}")
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import os
 from unittest import mock
 
 import numpy as np
@@ -9,6 +10,8 @@ from research.choices import HOMES, registry
 from research.config import RunConfig
 from research.data import DATASETS
 
+# Nearly all the tests' time is compilation. This skips LLVM's optimizer, and none of XLA's passes.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

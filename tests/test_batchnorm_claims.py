@@ -31,6 +31,10 @@ class Constructed(Run):
         self.status = status
         self.stored = self.build(rate, **knobs)
 
+    @property
+    def series_names(self):
+        return list(self.stored)
+
     def build(
         self,
         rate,

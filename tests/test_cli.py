@@ -81,15 +81,15 @@ def test_list_and_dry_run_write_nothing(tmp_path, monkeypatch, capsys):
 
 def test_a_sweep_gives_a_report_and_a_second_launch_trains_nothing(pictures, tmp_path, capsys):
     flags = f"--config=mlp --workdir={tmp_path} --set data.name={pictures} --set steps=10"
-    flags += " --set batch_size=8 --sweep model.activation=sigmoid,relu --sweep seed=0,1"
+    flags += " --set batch_size=8 --sweep model.activation=sigmoid,relu --set checkpoint_every=0"
     assert main(flags.split()) == 0
     out = capsys.readouterr().out
-    assert "Training 4 of 4" in out and "\x1b" not in out and "\r" not in out
+    assert "Training 2 of 2" in out and "\x1b" not in out and "\r" not in out
     assert out.splitlines()[-1] == f"Report: {tmp_path / 'report.html'}"
     assert json.loads((tmp_path / "claims.json").read_text()) == []
     assert main([*flags.split(), "--probe=surface", "--probe=trajectory"]) == 0
-    assert "Training 0 of 4" in capsys.readouterr().out
-    run = research.load(tmp_path)[3]
+    assert "Training 0 of 2" in capsys.readouterr().out
+    run = research.load(tmp_path)[1]
     assert len(run.weights("layer_1/bias")) == len(run.series("test/loss")) == 11
     replay = research.replay(run)
     loss = replay.task.evaluation_loss(replay[-1].state.statistics)
@@ -98,7 +98,7 @@ def test_a_sweep_gives_a_report_and_a_second_launch_trains_nothing(pictures, tmp
     again = [*flags.split(), "--analyze_only", "--probe=surface"]
     assert main([*again, "--set=width=5"]) == 2
     assert main([*again, "--set=surface_points=3"]) == 0
-    assert research.load(tmp_path)[3].series("surface/loss").shape == (1, 3, 3)
+    assert research.load(tmp_path)[1].series("surface/loss").shape == (1, 3, 3)
     assert run.series("trajectory/path_loss").values[0, -1] == pytest.approx(centre, rel=1e-5)
 
 

@@ -113,7 +113,7 @@ def test_transformations_compose(inputs):
         return y.reshape(3, 2, 2, 2, 2, inputs).max((1, 3))
 
     run = jax.jit(transformed, static_argnums=(0, 1))
-    assert_close(run(convolve), run(reference, plain_pool))
+    assert_close(run(convolve, max_pool), run(reference, plain_pool))
 
 
 @pytest.mark.parametrize("sides", [(1, 1), (2, 2), (7, 7), (4, 5), (1, 6)])

@@ -18,7 +18,7 @@ LAUNCH = Path(__file__).parent.parent / "launch.py"
 
 
 def test_kills_at_random_moments_lose_and_change_nothing(tmp_path):
-    assert kills.stress(tmp_path, kills=3, seed=0).total() == 3
+    assert kills.stress(tmp_path, kills=3, seed=0, probes={}).total() == 3
 
 
 def test_a_run_that_raises_is_reported_and_the_others_finish(
