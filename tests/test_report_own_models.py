@@ -78,7 +78,7 @@ def test_layers_are_named_where_they_fit_and_all_in_the_csv(deep_report):
     assert 20 < len(ticks) < len(LAYERS)
     assert all(LAYERS[int(number) - 1] == name for number, name in ticks)
     assert pd.read_csv(workdir / "figures/toy-activations_by_layer.csv").name.tolist() == LAYERS
-    assert figures["histograms"].axes[0].get_xlabel() == f"output of {LAYERS[-4]}"
+    assert figures["histograms"].axes[0].get_xlabel() == f"pre-activation after {LAYERS[-4]}"
 
 
 def test_tensorboard_gets_the_models_own_layers(deep_report):

@@ -41,16 +41,21 @@ def save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         multiprocessing_options=alone,
         type_handler_registry=registry,
     )
+    _remove_drafts(path)  # Of a save that was killed, which orbax would warn of.
     try:
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             checkpointer.save(path.resolve(), args=ocp.args.PyTreeSave(tree), force=True)
     except (OSError, ValueError) as error:
-        for draft in path.parent.glob(f"{path.name}.*"):
-            shutil.rmtree(draft, ignore_errors=True)
+        _remove_drafts(path)
         for number in OUT_OF_ROOM:  # TensorStore has only ValueError, with the system's words.
             if os.strerror(number) in str(error):
                 raise OSError(number, os.strerror(number), str(path)) from error
         raise
+
+
+def _remove_drafts(path: Path) -> None:
+    for draft in path.parent.glob(f"{path.name}.*"):
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def wait_for_all_hosts(name: str) -> None:
