@@ -1,6 +1,7 @@
 """What a launch does: plan, train, and report."""
 
 import contextlib
+import functools
 import signal
 import sys
 import zlib
@@ -158,9 +159,10 @@ def _probe_afterwards(
     errors = []
     for run, names in hosts.share(wanted):
         print(f"Probing {run.path.name}: {', '.join(names)}", flush=True)
+        replay = functools.cache(functools.partial(Replay, run, planner))  # Opening it may raise.
         for name in names:
             try:
-                Replay(run, planner).probe(name, **options)
+                replay().probe(name, **options)
             except Exception as error:  # The other runs, and the report, still count.
                 errors.append(_error(f"{name} of {run.path}", error))
     return errors
