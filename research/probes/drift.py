@@ -20,6 +20,7 @@ from research.probes.common import (
     probe,
     widen,
 )
+from research.probes.graph import prune
 from research.probes.layers import Groups, Layers, layer_groups, stated_groups
 from research.probes.narrow import traced_gradient
 
@@ -136,14 +137,14 @@ def _specialize(
     """
     jaxpr = traced.jaxpr
     results = [jaxpr.outvars[1 + leaf] for leaf in wanted]
-    needed, live = dict.fromkeys(_variables(results)), []
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or any(v in needed for v in equation.outvars):
-            live.append(equation)
-            needed.update(dict.fromkeys(_variables(equation.invars)))
+    live, needed = prune(
+        jaxpr.eqns,
+        _variables(results),
+        lambda e: (_variables(e.invars), e.outvars, bool(e.effects)),
+    )
     unknown = {i: v for i, v in enumerate(jaxpr.invars) if i not in known}
     varying, fixed, rest = set(unknown.values()), [], []
-    for equation in reversed(live):
+    for equation in live:
         if varying.isdisjoint(_variables(equation.invars)):
             fixed.append(equation)
         else:

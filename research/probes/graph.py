@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,10 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jaxtyping import PyTree
 
 CALLS = frozenset({"jit", "closed_call", "call", "remat2", "checkpoint"})
+WRITES = frozenset({"swap", "addupdate"})  # To a mutable array, which a later step may read.
 MOST_UNROLLED = 2000  # Operations from one scan. A longer one would take too long to compile.
+
+Step = TypeVar("Step")
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,12 +46,26 @@ def trace(loss: Callable[[PyTree], Any], params: PyTree) -> Graph:
     parameters = [_like(variable, learned=True) for variable in traced.jaxpr.invars]
     nodes: list[Node] = []
     (result,) = _inline(traced, parameters, nodes, outermost=True)
-    needed, kept = {result}, []
-    for node in reversed(nodes):
-        if needed.intersection(node.outputs) or node.name in ("swap", "addupdate"):
-            needed.update(node.inputs)
-            kept.append(node)
-    return Graph(parameters, kept[::-1], result)
+    kept, _ = prune(nodes, [result], lambda node: (node.inputs, node.outputs, node.name in WRITES))
+    return Graph(parameters, kept, result)
+
+
+def prune(
+    steps: Sequence[Step],
+    results: Iterable[Any],
+    describe: Callable[[Step], tuple[Iterable[Any], Iterable[Any], bool]],
+) -> tuple[list[Step], list[Any]]:
+    """The steps that `results` depend on, in order, and the results with all that those read.
+
+    `describe` gives a step's inputs, its outputs, and whether to keep it even if they are unread.
+    """
+    needed, kept = dict.fromkeys(results), []
+    for step in reversed(steps):
+        inputs, outputs, has_effect = describe(step)
+        if has_effect or any(output in needed for output in outputs):
+            needed.update(dict.fromkeys(inputs))
+            kept.append(step)
+    return kept[::-1], list(needed)
 
 
 def run(
