@@ -3,6 +3,7 @@
 A model is an NNX module, a bound Linen module, Linen's variables, or any pytree of arrays.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -106,7 +107,17 @@ class PureLoss:
 
     def __call__(self, params: PyTree, batch: Inputs) -> Scalar:
         data = [] if self.batch_layout is None else [self.batch_layout.fill(batch.examples)]
-        return _scalar(call_users(self.function.value, _CALL, self.model(params, batch), *data))
+        function, model = self.function.value, self.model(params, batch)
+        try:
+            result = call_users(function, _CALL, model, *data)
+        except Exception as error:
+            if _is_train_state(model) and (part := _part_taken(function, model, data)):
+                raise InputError(
+                    f"The loss fails on the whole {type(model).__name__}, but runs on {part}. "
+                    f"Pass {part} as the model, or read state.params inside the loss."
+                ) from error
+            raise
+        return _scalar(result)
 
     def model(self, params: PyTree, batch: Inputs) -> Any:
         """A new model of the user's kind, which holds `params`."""
@@ -116,6 +127,19 @@ class PureLoss:
     def closes_over_data(self) -> bool:
         """If so, the data may have changed since the last call, and no program may be kept."""
         return self.batch_layout is None
+
+
+def _part_taken(loss: Callable[..., Any], state: Any, data: Sequence[Any]) -> str | None:
+    """The part of a train state on which `loss` runs, as the user would write it."""
+    parts = {"state.params": state.params, '{"params": state.params}': {"params": state.params}}
+    if hasattr(state, "batch_stats"):
+        variables = {"params": state.params, "batch_stats": state.batch_stats}
+        parts['{"params": state.params, "batch_stats": state.batch_stats}'] = variables
+    for name, part in parts.items():
+        with contextlib.suppress(Exception):
+            loss(part, *data)
+            return name
+    return None
 
 
 def _scalar(result: Any) -> Scalar:
@@ -222,6 +246,11 @@ def _as_pytree(model: Any) -> tuple[PyTree, Callable[..., Any] | None, Any]:
     if any(map(_is_nnx_module, jax.tree.leaves(model, is_leaf=_is_nnx_module))):
         graph, state = nnx.split(model)  # Unlike flattening, this keeps tied weights tied.
         return state, _merge_nnx, graph
+    if _is_train_state(model) and type(getattr(model, "step", None)) is int:
+        # A count in a Python int would be a constant, and each step would compile anew.
+        model = jax.tree.map_with_path(
+            lambda keys, leaf: np.int32(leaf) if path_name(keys) == "step" else leaf, model
+        )
     return model, None, None
 
 
@@ -239,10 +268,18 @@ def _is_nnx_module(node: Any) -> bool:
     return isinstance(node, nnx.Module)
 
 
+def _is_train_state(tree: Any) -> bool:
+    """Flax has one class for Linen and one for NNX, and many projects have their own."""
+    is_module = isinstance(tree, nnx.Module | linen.Module)
+    return not is_module and hasattr(tree, "params") and hasattr(tree, "opt_state")
+
+
 def _has_collections(tree: PyTree) -> bool:
     """Whether this is like Linen's variables or a `TrainState`, where only "params" is trained."""
     if isinstance(tree, nnx.State):
         return False
+    if _is_train_state(tree):
+        return True
     held = tree.get("params") if isinstance(tree, Mapping) else getattr(tree, "params", None)
     return isinstance(held, Mapping)
 
@@ -262,7 +299,7 @@ def _trainable_paths(tree: PyTree) -> dict[int, tuple[Any, ...]]:
         if eligible[i] and _is_real(leaf) and "batch_stats" not in plain_keys(keys)
     }
     if _has_collections(tree):
-        return {i: path[1:] for i, path in paths.items() if path[0] == "params"}
+        return {i: path[1:] or path for i, path in paths.items() if path[0] == "params"}
     return paths
 
 

@@ -65,6 +65,32 @@ def test_statistics_are_not_weights_in_any_form():
     assert stats.weight_norm == pytest.approx([3**0.5])
 
 
+def test_a_train_state_trains_only_its_parameters_and_its_steps_share_a_program():
+    def loss(state, x):
+        return (state.params[0] * x).sum()
+
+    state = TrainState.create(apply_fn=None, params=[jnp.ones(2)], tx=optax.adam(0.1))
+    assert leaf_paths(parameters(state)) == ["0"]
+    assert pure(loss, state, X).loss == pure(loss, state.replace(step=1), X).loss
+    assert research.layer_names(loss, state, batch=X) == ["0"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "error", "message"),
+    [
+        (lambda p: linen.Dense(2).apply({"params": p}, X).sum(), InputError, "Pass state.params"),
+        (lambda variables: linen.Dense(2).apply(variables, X).sum(), InputError, 'Pass {"params"'),
+        (lambda state: state.params["typo"], KeyError, "typo"),
+    ],
+)
+def test_a_loss_that_takes_part_of_a_train_state_is_explained(loss, error, message):
+    params = {"kernel": X[:2], "bias": X[0]}
+    state = TrainState.create(apply_fn=None, params=params, tx=optax.sgd(0.1))
+    for probe in (research.sharpness, lambda loss, state: research.diagnose(state, loss)):
+        with pytest.raises(error, match=message):
+            probe(loss, state)
+
+
 def test_leaves_that_are_not_real_arrays_reach_the_loss_unchanged():
     def loss(model, batch):
         assert batch["train"] is True and batch["ids"][1] == "b" and batch["info"].power == 2
