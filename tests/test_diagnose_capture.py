@@ -168,6 +168,24 @@ def test_a_transformer_with_a_tied_embedding_is_healthy():
     assert diagnosis.table.units.to_dict() == {"embed": 40, "norm": 8, **attention}
 
 
+@pytest.mark.parametrize("form", ["added", "looked up", "after a class token", "channel-first"])
+def test_a_position_embedding_has_the_units_of_its_input(form):
+    def loss(p, x):
+        x, place = x @ p["stem"], p["place"]
+        if form == "channel-first":
+            x = jnp.einsum("ij,nti->njt", p["turn"], x)
+            return (x + place.T).var()
+        if form == "looked up":
+            place = jnp.take(place, jnp.arange(3), axis=0)
+        if form == "after a class token":
+            x = jnp.concatenate([jnp.tile(p["token"], (8, 1, 1)), x[:, 1:]], axis=1)
+        return (x + place).var()
+
+    params = {"stem": (6, 8), "place": (3, 8), "turn": (8, 8), "token": (1, 1, 8)}
+    params = {name: normal(*shape) for name, shape in params.items()}
+    assert diagnose(params, loss, X.reshape(8, 3, 6)).table.units["place"] == 8
+
+
 @pytest.mark.parametrize(
     ("shape", "options"),
     [

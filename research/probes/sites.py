@@ -1,6 +1,7 @@
 """Where in a loss each layer's output is, found from where its parameters meet the data."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -64,12 +65,15 @@ def find_sites(graph: Graph, groups: Mapping[str, Sequence[int]]) -> Layout:
         if not listed or start is None:
             continue
         layer = layer_of[max(listed, key=lambda leaf: math.prod(graph.parameters[leaf].shape))]
-        role = Role(layer, weights, mixes=start[1])
+        units, mixes = start
+        role = Role(layer, weights, mixes)
+        if not mixes and (feeding := [i for i in sites if i <= before]):
+            units = _without_places(units, sites[feeding[-1]].output)
         if before in sites and _continues(sites[before], role):
             earlier = sites.pop(before).role
             leaves = earlier.weights.leaves | weights.leaves
             role = earlier._replace(weights=earlier.weights._replace(leaves=leaves))
-        sites[index] = Site(role, *paths.follow(start[0]))
+        sites[index] = Site(role, *paths.follow(units))
     _connect(graph, sites, contacts)
 
     def leaves_at(indices: Any) -> frozenset[int]:
@@ -82,6 +86,17 @@ def find_sites(graph: Graph, groups: Mapping[str, Sequence[int]]) -> Layout:
 def _continues(site: Site, role: Role) -> bool:
     own = site.role.layer == role.layer and not site.role.weights.leaves & role.weights.leaves
     return own and not role.mixes and site.activation is None
+
+
+def _without_places(units: Units, source: Units) -> Units:
+    """An offset that also varies by place, as a position embedding does, has its input's units."""
+    shape, sizes = units.value.shape, [source.value.shape[axis] for axis in source.axes]
+    choices = itertools.combinations(units.axes, len(sizes))
+    alike = [axes for axes in choices if [shape[axis] for axis in axes] == sizes]
+    if not sizes or not alike:
+        return units
+    unmoved = len(source.value.shape) == len(shape) and source.axes in alike
+    return units._replace(axes=source.axes if unmoved else alike[-1])
 
 
 def _data(graph: Graph) -> set[Value]:
