@@ -250,6 +250,12 @@ def test_the_density_of_one_repeated_eigenvalue(value):
     assert result.eigenvalue[result.density.argmax()] == pytest.approx(value, abs=1e-3)
 
 
+def test_no_eigenvalue_falls_between_the_points_of_a_density():
+    values = np.float32([0.3, 1, 1.02])
+    result = spectral_density(diagonal, values, KEY, batch=values, samples=1, width=1e-4)
+    assert np.trapezoid(result.density, result.eigenvalue) == pytest.approx(1, abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

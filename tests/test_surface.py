@@ -107,6 +107,18 @@ def test_directions_match_filter_by_filter(scale):
     assert not direction["bias"].any()
 
 
+def test_biases_and_scales_with_several_axes_stay_put():
+    direction = filter_normalized_direction(
+        draw(0, kernel=(4, 2, 2), bias=(2, 2), scale=(2, 2)), KEY
+    )
+    assert [name for name, leaf in direction.items() if leaf.any()] == ["kernel"]
+
+
+def test_a_surface_that_cannot_move_says_so():
+    with pytest.warns(UserWarning, match="same at every point"):
+        loss_surface(bowl, draw(0, w=(3,)), KEY, batch=0.0, points=2)
+
+
 @pytest.mark.parametrize("loss", [mlp, convolution])
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_ten_examples_in_chunks_of_four(transform, loss):
@@ -176,6 +188,8 @@ def test_bad_input_is_explained():
     states = [{"w": row} for row in Walk(12).rows]
     with pytest.raises(InputError, match="2 or more states"):
         trajectory_plane(bowl, states[:1], batch=0.0)
+    with pytest.raises(InputError, match="2 or more parameters"):
+        trajectory_plane(jnp.sum, [np.zeros(1), np.ones(1)])
     with pytest.raises(InputError, match="points"):
         loss_surface(bowl, states[0], KEY, batch=0.0, points=1)
     states[5]["w"][0] = np.inf

@@ -99,7 +99,8 @@ def spectral_density(
             lambda key: _quadrature(multiply, unit(random_signs(key, like)), steps),
             jax.random.split(key, samples),
         )
-    return _smooth(nodes, weights / samples, width, points)
+    # A narrower bump would fall between the points, and its eigenvalue would not show.
+    return _smooth(nodes, weights / samples, max(width, 1 / points), points)
 
 
 @functools.partial(jax.jit, static_argnames="points")

@@ -5,6 +5,7 @@ After Li et al., "Visualizing the Loss Landscape of Neural Nets", 2018.
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from research.errors import InputError
-from research.objective import Inputs, Objective, parameters_of_other, pure
+from research.objective import Inputs, Objective, parameters_of_other, plain_keys, pure
 from research.probes.chunks import mean_over_chunks
 from research.probes.common import Loss, Model, bind_fast, compiled, full_precision, norm, widen
 
@@ -39,11 +40,11 @@ class Surface(NamedTuple):
 def filter_normalized_direction(params: PyTree, key: PRNGKeyArray) -> PyTree:
     """A Gaussian direction d, rescaled so that |d[..., j]| = |kernel[..., j]| for each filter j.
 
-    Leaves with fewer than two axes, which are biases and norm parameters, get direction 0.
+    Biases and norm parameters get direction 0.
     """
 
-    def draw(key: PRNGKeyArray, kernel: Array) -> Array:
-        if jnp.ndim(kernel) < 2:
+    def draw(key: PRNGKeyArray, kernel: Array, has_filters: bool) -> Array:
+        if not has_filters:
             return jnp.zeros_like(kernel)
         filter_norms = jax.vmap(norm, in_axes=-1)
         noise = jax.random.normal(key, kernel.shape, jnp.result_type(kernel))
@@ -51,7 +52,16 @@ def filter_normalized_direction(params: PyTree, key: PRNGKeyArray) -> PyTree:
         return noise * jnp.expand_dims(scales, range(kernel.ndim - 1))
 
     leaves, structure = jax.tree.flatten(params)
-    return jax.tree.unflatten(structure, map(draw, jax.random.split(key, len(leaves)), leaves))
+    keys = jax.random.split(key, len(leaves))
+    return jax.tree.unflatten(structure, map(draw, keys, leaves, _are_kernels(params)))
+
+
+def _are_kernels(params: PyTree) -> list[bool]:
+    """For each leaf. Attention's biases have two axes, as have those of a scan over layers."""
+    return [
+        jnp.ndim(leaf) >= 2 and plain_keys(keys)[-1:] not in (("bias",), ("scale",))
+        for keys, leaf in jax.tree.leaves_with_path(params)
+    ]
 
 
 def loss_surface(
@@ -115,6 +125,12 @@ def interpolate_loss(
 
 
 def _directions(params: PyTree, key: PRNGKeyArray) -> list[PyTree]:
+    if not any(_are_kernels(params)):
+        warnings.warn(
+            "The loss is the same at every point, since only kernels of two or more axes are "
+            "moved, and the model has none. Hold a vector w as w[:, None] to move it.",
+            stacklevel=3,
+        )
     return [filter_normalized_direction(params, key) for key in jax.random.split(key)]
 
 

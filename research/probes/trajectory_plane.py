@@ -54,6 +54,8 @@ def trajectory_plane(
     last = states[count - 1]
     objective, index = pure(loss, last, batch), [*range(0, count - 1, loss_every), count - 1]
     origin, evaluated, losses = flatten(objective.params), set(index), []
+    if len(origin) < 2:
+        raise InputError("A plane needs 2 or more parameters. For one, use interpolate_loss.")
     evaluate = compiled(_call, objective.loss)
 
     def skim(i: int) -> PyTree:
