@@ -3,7 +3,7 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from research.report import Run, Runs, Study
+from research.report import Run, Runs, Study, page
 from research.report import batchnorm_claims as claims
 from research.report import batchnorm_figures as figures
 from research.report import batchnorm_measures as measures
@@ -27,11 +27,8 @@ study = Study(
 PAPER_DEPTH = 25
 
 
-@study.figure("Training and gradient drift (figure 3b)")
+@study.figure("Training and gradient drift (figure 3b)", caption=figures.DRIFT_CAPTION)
 def drift(runs: Runs) -> Figure:
-    """How a layer's gradient changes when only the layers before it take their update. With no
-    drift, the L2 difference is 0 and the cosine 1. Where a gradient is exactly zero the cosine is
-    NaN, and the panel counts those."""
     return figures.drift(runs, layers_like(runs, (9, 17), of=PAPER_DEPTH))
 
 
@@ -43,7 +40,7 @@ def distributions(runs: Runs) -> Figure:
     """One unit's histogram over the batch, from the start of training (back) to its end (front),
     in the first seed. The paper shows one net; here both are."""
     arms, layers = present(runs, PAIR), layers_like(runs, (1, 11, 24), of=PAPER_DEPTH)
-    figure = draw.page(1.8 * len(arms))
+    figure = page(1.8 * len(arms))
     grid = figure.subplots(len(arms), len(layers), squeeze=False)
     draw.ridges(grid, arms, layers, layers_across=True)
     return figure
@@ -61,20 +58,14 @@ def movement(runs: Runs) -> Figure:
 judged_beside(study, movement, claims.deeper_moves_more)
 
 
-@study.figure("The landscape along the gradient (figure 10)")
-def landscape(runs: Runs) -> Figure:
-    """At each probe, steps of several sizes are tried along the gradient. Shaded: the range of (a)
-    the loss and (b) the gradient's change, in the first seed. (c) The largest change per distance
-    moved."""
-    return figures.landscape(runs)
-
-
+landscape = study.figure("The landscape along the gradient (figure 10)")(figures.landscape)
 judged_beside(study, landscape, claims.narrows_loss_range, claims.lowers_beta)
 
 
-@study.figure("Gradient change against step size (figure 11b)")
+@study.figure(
+    "Gradient change against step size (figure 11b)", caption=figures.PREDICTIVENESS_CAPTION
+)
 def predictiveness(runs: Runs) -> Figure:
-    """How far the gradient changes along its own direction: one line a probe, in the first seed."""
     return figures.predictiveness(runs, log=True)
 
 
@@ -90,20 +81,11 @@ def landscape_low_rate(runs: Runs) -> Figure:
 judged_beside(study, landscape_low_rate, claims.smoother_at_low_rate)
 
 
-@study.figure("Effective β against 2 / rate")
-def edge_of_stability(runs: Runs) -> Figure:
-    """Gradient descent is stable only below a curvature of 2 / rate. If β sits there in both nets,
-    the rate sets it, and not the norm. Left: all sizes. Right: those up to the step taken."""
-    return figures.edge_of_stability(runs)
-
-
+edge_of_stability = study.figure("Effective β against 2 / rate")(figures.edge_of_stability)
 judged_beside(study, edge_of_stability, claims.beta_at_edge, claims.beta_at_edge_at_low_rate)
 
 
-@study.figure("Training with other norms (figure 5b)")
-def lp_training(runs: Runs) -> Figure:
-    """The Lp norms subtract the batch mean, and divide by a p-norm taken before centring."""
-    return figures.lp_training(runs)
+study.figure("Training with other norms (figure 5b)")(figures.lp_training)
 
 
 @study.figure("The landscape with other norms (figure 13)")
@@ -129,7 +111,8 @@ judged_beside(study, theorem, claims.gradient_identity)
 @study.table("Our values beside the paper's")
 def reference(runs: Runs) -> pd.DataFrame:
     """The paper's values are read from its plots, of 10,000 steps. Ours are medians over seeds,
-    with their range. Settled β is the median over the second half of training."""
+    with their range. The cosine covers the whole run, while the claims use only the first half.
+    Settled β is the median over the second half of training."""
 
     def cosine(run: Run) -> float:
         (layer,) = layers_like(runs, (17,), of=PAPER_DEPTH)

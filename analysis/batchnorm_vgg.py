@@ -5,7 +5,7 @@ import itertools
 import pandas as pd
 from matplotlib.figure import Figure
 
-from research.report import Runs, Study, legend, panels
+from research.report import Runs, Study, legend, page, panels
 from research.report import batchnorm_claims as claims
 from research.report import batchnorm_figures as figures
 from research.report import batchnorm_measures as measures
@@ -115,58 +115,40 @@ def movement(runs: Runs) -> Figure:
 judged_beside(study, movement, claims.deeper_moves_more)
 
 
-@study.figure("Training and gradient drift (figure 3a)")
+@study.figure("Training and gradient drift (figure 3a)", caption=figures.DRIFT_CAPTION)
 def drift(runs: Runs) -> Figure:
-    """How a layer's gradient changes when only the layers before it take their update. With no
-    drift, the L2 difference is 0 and the cosine 1. Where a gradient is exactly zero the cosine is
-    NaN, and the panel counts those."""
     return figures.drift(runs, layers_like(runs, (5, 10), of=PAPER_DEPTH))
 
 
 judged_beside(study, drift, claims.drift_not_reduced, claims.drift_raised)
 
 
-@study.figure("The landscape along the gradient (figure 4)")
-def landscape(runs: Runs) -> Figure:
-    """At each probe, steps of several sizes are tried along the gradient. Shaded: the range of (a)
-    the loss and (b) the gradient's change, in the first seed. (c) The largest change per distance
-    moved."""
-    return figures.landscape(runs)
-
-
+landscape = study.figure("The landscape along the gradient (figure 4)")(figures.landscape)
 judged_beside(study, landscape, claims.narrows_loss_range, claims.lowers_beta)
 
 
-@study.figure("Gradient change against step size (figure 11a)")
+@study.figure(
+    "Gradient change against step size (figure 11a)", caption=figures.PREDICTIVENESS_CAPTION
+)
 def predictiveness(runs: Runs) -> Figure:
-    """How far the gradient changes along its own direction: one line a probe, in the first seed."""
     return figures.predictiveness(runs, log=False)
 
 
 judged_beside(study, predictiveness, claims.gradients_more_predictive)
 
 
-@study.figure("Effective β against 2 / rate")
-def edge_of_stability(runs: Runs) -> Figure:
-    """Gradient descent is stable only below a curvature of 2 / rate. If β sits there in both nets,
-    the rate sets it, and not the norm. Left: all sizes. Right: those up to the step taken."""
-    return figures.edge_of_stability(runs)
-
-
+edge_of_stability = study.figure("Effective β against 2 / rate")(figures.edge_of_stability)
 judged_beside(study, edge_of_stability, claims.beta_at_edge, claims.beta_at_edge_at_low_rate)
 
 
-@study.figure("Training with other norms (figure 5a)")
-def lp_training(runs: Runs) -> Figure:
-    """The Lp norms subtract the batch mean, and divide by a p-norm taken before centring."""
-    return figures.lp_training(runs)
+study.figure("Training with other norms (figure 5a)")(figures.lp_training)
 
 
 @study.figure("Activation distributions with other norms (figure 6)")
 def lp_distributions(runs: Runs) -> Figure:
     """One unit's histogram over the batch through training, in the first seed."""
     arms = present(runs, (*PAIR, *LP))
-    figure = draw.page(1.9)
+    figure = page(1.9)
     grid = figure.subplots(1, len(arms), squeeze=False)
     draw.ridges(grid, arms, layers_like(runs, (11,), of=PAPER_DEPTH))
     return figure

@@ -11,6 +11,7 @@ from scipy.special import rel_entr, softmax
 
 from research.errors import MissingRuns
 from research.report import (
+    CHANCE_MARGIN,
     Evidence,
     Run,
     Runs,
@@ -275,7 +276,7 @@ def controls_learn(runs: Runs) -> Evidence:
             below(
                 f"{activation}, {STARTS[tag]}, loss over that of guessing",
                 per_seed(lambda run: run.final_loss / run.data.chance_loss, arm),
-                0.98,
+                1 - CHANCE_MARGIN,
             )
             for tag in ("glorot", "last_zero")
             for activation, arm in runs.where(tag=tag, init="glorot").by("activation").items()

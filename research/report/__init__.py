@@ -15,7 +15,7 @@ from research.report.evidence import (
     inconclusive,
     per_seed,
 )
-from research.report.grouping import NOT_CONVERGED, arms, summary_table, with_outcome
+from research.report.grouping import NOT_CONVERGED, arms, plus_minus, summary_table, with_outcome
 from research.report.parts import (
     band,
     bands,
@@ -29,11 +29,21 @@ from research.report.parts import (
 )
 from research.report.points import record
 from research.report.study import Study
-from research.report.style import colours, legend, log_scale, note, panels, paper_style, shades
+from research.report.style import (
+    colours,
+    legend,
+    log_scale,
+    note,
+    page,
+    panels,
+    paper_style,
+    shades,
+)
 from research.report.write import Report, write_report
-from research.store.runs import Run, Runs, one_arm
+from research.store.runs import CHANCE_MARGIN, Run, Runs, one_arm
 
 __all__ = [
+    "CHANCE_MARGIN",
     "NOT_CONVERGED",
     "Evidence",
     "Report",
@@ -65,9 +75,11 @@ __all__ = [
     "note",
     "one_arm",
     "over_layers",
+    "page",
     "panels",
     "paper_style",
     "per_seed",
+    "plus_minus",
     "record",
     "ridge",
     "shades",

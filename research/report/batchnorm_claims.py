@@ -39,11 +39,11 @@ from research.report.evidence import (
 )
 from research.report.grouping import with_outcome
 from research.report.study import Analysis, Study
-from research.store.runs import Runs
+from research.store.runs import CHANCE_MARGIN, Runs
 
 PAPER = "Santurkar et al. (2018)"
 OBJECTION = "Cohen et al. (2021)"
-GUESSING = 0.98  # A run that ends above this share of the loss of guessing did not converge.
+GUESSING = 1 - CHANCE_MARGIN  # As a share of the loss of guessing.
 FASTER = f"the geometric mean of the training loss is at most {CLEAR_GAIN} of the plain net's"
 SMOOTHER = f"its {NEAR_WORST:.0%} quantile over probes is at most {CLEAR_GAIN} of the plain net's"
 SMOOTHNESS = {

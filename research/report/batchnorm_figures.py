@@ -1,4 +1,7 @@
-"""The figures that both BatchNorm studies draw, in the paper's layouts."""
+"""The figures that both BatchNorm studies draw, in the paper's layouts.
+
+Where a study adds a function as it is, the docstring is the caption.
+"""
 
 from collections.abc import Sequence
 
@@ -22,16 +25,24 @@ from research.report.batchnorm_arms import (
 from research.report.grouping import with_outcome
 from research.report.parts import guide, over_layers
 from research.report.points import record
-from research.report.style import legend, log_scale, note, panels
+from research.report.style import legend, log_scale, note, page, panels
 from research.store.runs import Runs
 
 MOST_DOTS = 1500
+DRIFT_CAPTION = (
+    "How a layer's gradient changes when only the layers before it take their update. With no "
+    "drift, the L2 difference is 0 and the cosine 1. Where a gradient is exactly zero the cosine "
+    "is NaN, and the panel counts those."
+)
+PREDICTIVENESS_CAPTION = (
+    "How far the gradient changes along its own direction: one line a probe, in the first seed."
+)
 
 
 def drift(runs: Runs, layers: list[str]) -> Figure:
     """Figure 3: for each rate, training beside each layer's L2 difference over its cosine."""
     pairs = pairs_at(runs, rates_from_main(runs))
-    figure = draw.page(2.4 * len(pairs))
+    figure = page(2.4 * len(pairs))
     grid = figure.add_gridspec(2 * len(pairs), 1 + len(layers))
     for top, (rate, arms) in zip(range(0, grid.nrows, 2), pairs.items(), strict=True):
         progress = figure.add_subplot(grid[top : top + 2, 0], title=f"rate {rate:g}")
@@ -48,7 +59,9 @@ def drift(runs: Runs, layers: list[str]) -> Figure:
 
 
 def landscape(runs: Runs) -> Figure:
-    """Figures 4 and 10."""
+    """At each probe, steps of several sizes are tried along the gradient. Shaded: the range of (a)
+    the loss and (b) the gradient's change, in the first seed. (c) The largest change per distance
+    moved."""
     arms = present(runs, PAIR)
     titles = ["(a) loss landscape", "(b) gradient predictiveness", "(c) effective β"]
     figure, (loss, change, beta) = panels(titles, height=2.0)
@@ -60,7 +73,7 @@ def landscape(runs: Runs) -> Figure:
 
 
 def lp_training(runs: Runs) -> Figure:
-    """Figure 5."""
+    """The Lp norms subtract the batch mean, and divide by a p-norm taken before centring."""
     figure, (ax,) = panels()
     draw.training(ax, present(runs, (*PAIR, *LP)))
     legend(figure)
@@ -90,6 +103,8 @@ def predictiveness(runs: Runs, *, log: bool) -> Figure:
         change = run.series("step_sweep/gradient_change").sortby("size")
         x, y = run.series("step_sweep/step_size").sortby("size").values, change.values
         y = np.where(np.isfinite(y), y, np.nan)
+        if overflows := int(np.isnan(y).any(1).sum()):
+            note(ax, f"probes that overflow: {overflows}")
         steps = change["step"].values
         lines = LineCollection(list(np.stack([x, y], -1)), array=steps, norm=when, linewidths=0.7)
         ax.add_collection(lines)
@@ -103,6 +118,8 @@ def predictiveness(runs: Runs, *, log: bool) -> Figure:
 
 
 def edge_of_stability(runs: Runs) -> Figure:
+    """Gradient descent is stable only below a curvature of 2 / rate. If β sits there in both nets,
+    the rate sets it, and not the norm. Left: all sizes. Right: those up to the step taken."""
     pairs = pairs_at(runs, rates_from_main(runs))
     spans = {"all sizes": measures.beta, "sizes up to the rate": measures.beta_within_step}
     shown = [(rate, span) for rate in pairs for span in spans]

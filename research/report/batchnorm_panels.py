@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
@@ -16,18 +15,11 @@ from research.report.batchnorm_arms import NAMES, first_seed
 from research.report.grouping import NOT_CONVERGED, failures, with_outcome
 from research.report.parts import Measure, bands, ridge
 from research.report.points import record
-from research.report.style import PAGE_WIDTH, colours, log_scale, note
+from research.report.style import colours, log_scale, note, page
 from research.store.runs import Run, Runs
 
 Arms = Mapping[str, Runs]  # By norm.
 COLOUR = colours(NAMES)
-
-
-def page(height: float) -> Figure:
-    """An empty figure, for the paper's layouts that are not a plain grid."""
-    figure = Figure((PAGE_WIDTH, height), layout="constrained")
-    FigureCanvasAgg(figure)
-    return figure
 
 
 def beside_ridges(

@@ -1,13 +1,13 @@
 """Arms: the runs that differ only in their seed."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from research.report.evidence import number
 from research.store.runs import Run, Runs
@@ -129,11 +129,22 @@ def final_values(arm: Runs, series: str) -> list[float]:
     return [run.final(series) for run in arm if _has_ended(run, series)]
 
 
+def plus_minus(
+    values: ArrayLike,
+    *,
+    mean: Callable[[float], str] = "{:.1f}".format,
+    deviation: Callable[[float], str] = "{:.1f}".format,
+) -> str:
+    """Mean ± standard deviation, each in its own format. One value has no deviation."""
+    seeds = np.asarray(values, float)
+    spread = seeds.std(ddof=1) if len(seeds) > 1 else np.nan
+    return mean(seeds.mean()) + ("" if np.isnan(spread) else f" ± {deviation(spread)}")
+
+
 def _final(arm: Runs, name: str) -> str:
     values = np.array(final_values(arm, name))
     if not len(values):
         return "diverged" if name == "train/loss" and failures(arm) else ""
-    mean, spread = values.mean(), values.std(ddof=1) if len(values) > 1 else math.nan
     if name.endswith("accuracy"):
-        return f"{mean:.1%}" + ("" if math.isnan(spread) else f" ± {100 * spread:.1f}")
-    return number(mean) + ("" if math.isnan(spread) else f" ± {number(float(f'{spread:.2g}'))}")
+        return plus_minus(100 * values, mean="{:.1f}%".format)
+    return plus_minus(values, mean=number, deviation=lambda x: number(float(f"{x:.2g}")))

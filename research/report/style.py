@@ -70,6 +70,13 @@ def small_font() -> FontProperties:
     return FontProperties(size=mpl.rcParams["legend.fontsize"])
 
 
+def page(height: float, width: float = PAGE_WIDTH) -> Figure:
+    """An empty figure, for a layout that is not a plain grid. Sizes are in inches."""
+    figure = Figure((width, height), layout="constrained")
+    FigureCanvasAgg(figure)
+    return figure
+
+
 def panels(
     titles: Sequence[str] | int = 1,
     *,
@@ -90,9 +97,7 @@ def panels(
         raise MissingRuns("There is nothing to draw.")
     columns = min(columns, len(titles))
     rows = math.ceil(len(titles) / columns)
-    size = (PAGE_WIDTH, rows * (height or 2.2) + 0.3) if len(titles) > 1 else (5.6, height or 3.0)
-    figure = Figure(size, layout="constrained")
-    FigureCanvasAgg(figure)
+    figure = page(rows * (height or 2.2) + 0.3) if len(titles) > 1 else page(height or 3.0, 5.6)
     grid = figure.subplots(
         rows, columns, squeeze=False, sharex=sharex, sharey=sharey, subplot_kw=subplot
     )

@@ -15,6 +15,7 @@ from research.records import WEIGHTS
 from research.store.folder import Folder
 from research.store.trajectory import Trajectory
 
+CHANCE_MARGIN = 0.02  # A loss within this share of that of guessing is no better than it.
 _IN_EVALUATION_MODE = ("test/", "surface/")
 
 
@@ -87,7 +88,7 @@ class Run:
     @property
     def converged(self) -> bool:
         """Whether the loss ended finite, and more than 2% below that of guessing."""
-        return self.final_loss < self.data.chance_loss - 0.02 * abs(self.data.chance_loss)
+        return self.final_loss < self.data.chance_loss - CHANCE_MARGIN * abs(self.data.chance_loss)
 
     def final(self, name: str) -> float:
         """A scalar series' last value. Minibatch series are averaged over the last 5% of steps."""
