@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
+from analysis import batchnorm_dln
 from research.config import RunConfig
 from research.errors import MissingRuns
 from research.report import Run, Runs
@@ -14,6 +15,7 @@ from research.report import batchnorm_figures as figures
 from research.report import batchnorm_measures as measures
 from research.report import batchnorm_tables as tables
 from research.report.batchnorm_arms import layers_like, main_rate
+from research.report.points import points
 from research.store.runs import DataFacts
 
 STEPS, SIZES = np.arange(0, 100, 10), np.array([0.5, 1, 2, 4])
@@ -217,3 +219,36 @@ def test_the_reference_table_names_what_it_cannot_give():
     ]
     ours = tables.beside_paper(runs, rows)["ours"].tolist()
     assert ours == ["0.6 (0.5 to 0.7)", "did not converge", "not run"]
+
+
+@pytest.mark.parametrize(
+    ("cosines", "cell"),
+    [
+        ((0.2, np.nan, 0.4), "0.3 (0.2 to 0.4; NaN in 1 of 3)"),
+        ((0.2, np.nan), "0.2 (NaN in 1 of 2)"),
+        ((np.nan, np.nan), "NaN"),
+    ],
+)
+def test_a_cell_leaves_out_undefined_seeds_and_says_so(cosines, cell):
+    runs = Runs(Constructed("batch", seed=seed, cosine=x) for seed, x in enumerate(cosines))
+    row = tables.Reference("cosine", measures.drift_cosine, "batch", 0.1, "1")
+    assert tables.beside_paper(runs, [row])["ours"].item() == cell
+
+
+def test_the_linear_nets_table_says_that_its_cosine_covers_the_whole_run():
+    run = Constructed("none", 1e-7)
+    run.stored["drift/cosine"][4:] = -1
+    table = batchnorm_dln.study.tables[0]
+    cosine = table.make(Runs([run])).query("quantity.str.contains('cosine') and net == 'plain'")
+    assert (cosine["ours"].item(), measures.drift_cosine(run)) == ("-1", 0.5)
+    assert "whole run" in table.caption
+
+
+def test_a_probe_that_overflows_shows_in_the_figures():
+    runs = Runs(against_plain("batch", {}))
+    runs[0].stored["step_sweep/beta"][3] = np.inf
+    runs[0].stored["step_sweep/gradient_change"][3, -1] = np.nan
+    marked = points(figures.landscape(runs)).query("series == 'BatchNorm: infinite'")
+    assert marked[["x", "y"]].values.tolist() == [[30, np.inf]]
+    batch = figures.predictiveness(runs, log=False).axes[1]
+    assert [text.get_text() for text in batch.texts] == ["probes that overflow: 1"]

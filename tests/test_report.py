@@ -287,6 +287,19 @@ def test_the_comparison_draws_every_probe_and_marks_divergence(tmp_path, runs):
     assert table.loc["elu"].tolist() == [1, "diverged", "", 1]
 
 
+def test_the_comparison_says_where_values_are_infinite(tmp_path):
+    tracks = {
+        "probe/a": [1, np.inf, 2, -np.inf],
+        "probe/b": ([[1, np.inf], [np.nan, 2]], ("layer",)),
+    }
+    runs = stored(tmp_path / "run", tracks=tracks)
+    *means, scalar = comparison(runs).figures[-1].make(runs).axes
+    assert {ax.texts[0].get_text() for ax in means} == {"NaN and infinite values are left out"}
+    assert scalar.texts[0].get_text() == "infinite values are left out"
+    assert [marks.get_marker() for marks in scalar.lines[1:]] == ["^", "v"]
+    assert scalar.dataLim.intervaly.tolist() == [1, 2]
+
+
 def test_many_arms_are_spread_over_figures(runs):
     grid = [(name, i / 10) for name in ("relu", "tanh", "elu") for i in range(10)]
     many = Runs(r for name, i in grid for r in retold(runs, activation=name, learning_rate=i))
@@ -332,6 +345,7 @@ def test_the_points_are_those_drawn():
     axes[3].axhline(9)
     equal, seeds, table, plain = (rows for _, rows in points(figure).groupby("panel"))
     assert equal[["y", "count"]].values.tolist() == [[0, 2], [1, 2], [0, 1], [2, 1]]
-    assert seeds[["low", "y", "high"]].values.tolist() == [[1, 2, 9], [5, 5, 5]]
+    assert seeds[["low", "y", "high"]].values.tolist()[:2] == [[1, 2, 9], [5, 5, 5]]
+    assert seeds[["series", "x", "y"]].values.tolist()[2] == ["infinite", 1, np.inf]
     assert table[["x", "y", "value"]].values.tolist()[0] == ["a", "x", 0.5]
     assert plain[["x", "y"]].values.tolist() == [[1, 2], [3, 4]]

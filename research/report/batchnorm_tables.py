@@ -70,13 +70,17 @@ def _cell(seeds: Runs, statistic: Statistic) -> str:
         values = per_seed(statistic, sound)
     except MissingRuns:
         return "not measured"
-    spread = f" ({_short(values.min())} to {_short(values.max())})" if len(values) > 1 else ""
-    return _short(np.median(values)) + spread
+    defined = values[~np.isnan(values)]
+    if not len(defined):
+        return "NaN"
+    remarks = [f"{_short(defined.min())} to {_short(defined.max())}"] if len(defined) > 1 else []
+    if undefined := len(values) - len(defined):
+        remarks.append(f"NaN in {undefined} of {len(values)}")
+    return _short(np.median(defined)) + (f" ({'; '.join(remarks)})" if remarks else "")
 
 
 def _short(value: float) -> str:
-    if np.isnan(value):
-        return "NaN"
+    """Shorter than the claims' numbers, since a cell holds three."""
     if 1e3 <= abs(value) < 1e5:
         return f"{value:,.0f}"
     return f"{value:.3g}".replace("e+0", "e").replace("e+", "e")

@@ -162,6 +162,8 @@ def _panel(ax: Axes, shown: Arms, view: View) -> None:
     having = _those(shown, view.applies_to)
     bands(ax, having, view, colour=colours(shown), linewidth=0.9)
     for curve in ax.lines if view.axis != "step" else ():  # Markers show a value between gaps.
+        if curve.get_transform() is not ax.transData:
+            continue  # The mark of an infinite value.
         is_crowded = len(np.asarray(curve.get_xdata())) > MANY_MARKERS
         curve.set(marker="o", markersize=1.2 if is_crowded else 2.5)
     ax.set(xlabel=AXIS_LABELS.get(view.axis, view.axis), ylabel=view.quantity)
@@ -170,16 +172,19 @@ def _panel(ax: Axes, shown: Arms, view: View) -> None:
         log_scale(ax)
     if view.axis == "size":
         ax.set_xscale("log")
-    if any(_has_gaps(run, view) for run in _runs(having)):
+    if kinds := sorted({kind for run in _runs(having) for kind in _left_out(run, view)}):
         ax.margins(y=0.2)  # Room for the note.
-        note(ax, "NaN values are left out")
+        note(ax, f"{' and '.join(kinds)} values are left out")
 
 
-def _has_gaps(run: Run, view: View) -> bool:
-    """Such as the cosine of a gradient that is exactly 0. Series by unit are padded with NaN."""
-    if run.status == "diverged" or "unit" in view.axes:
-        return False
-    return bool(np.isnan(run.series(view.series).values).any())
+def _left_out(run: Run, view: View) -> Iterator[str]:
+    """Such as the cosine of a gradient that is exactly 0, or a trial step that overflowed."""
+    if run.status != "diverged":
+        values = run.series(view.series).values
+        if "unit" not in view.axes and np.isnan(values).any():  # Units are padded with NaN.
+            yield "NaN"
+        if np.isinf(values).any():
+            yield "infinite"
 
 
 def _results(runs: Runs) -> list[str]:

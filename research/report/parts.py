@@ -1,5 +1,6 @@
 """What figures are made of. Each part also says what goes into the figure's CSV."""
 
+import math
 import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from research.report.fonts import inches
 from research.report.grouping import NOT_CONVERGED, text, with_outcome
-from research.report.points import name_places, record, thin
+from research.report.points import MOST_POINTS, name_places, record, thin
 from research.report.style import PALETTE, colours, note, shades, small_font
 from research.store.runs import Run, Runs, one_arm
 
@@ -32,15 +33,39 @@ def line(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
 
 
 def band(ax: Axes, x: ArrayLike, values: ArrayLike, **style: Any) -> Line2D:
-    """The median of (seed, x) values, in a band over all seeds, or the middle 80% of over ten."""
+    """The median of (seed, x) values, in a band over all seeds, or the middle 80% of over ten.
+
+    Both are of the finite values. An infinite one is a triangle on the panel's edge.
+    """
     ordered = np.sort(np.atleast_2d(_finite(values)), axis=0)  # NaN sorts last.
     last = np.maximum(np.isfinite(ordered).sum(0) - 1, 0)
     ranks = np.stack([last // 10, last // 2, (last + 1) // 2, last - last // 10])
     low, lower, upper, high = np.take_along_axis(ordered, ranks, axis=0)
     median = lower / 2 + upper / 2
     if len(ordered) == 1:
-        return line(ax, x, median, **style)
-    return envelope(ax, x, low, high, median, **style)
+        drawn = line(ax, x, median, **style)
+    else:
+        drawn = envelope(ax, x, low, high, median, **style)
+    _mark_infinite(ax, np.asarray(x), np.atleast_2d(np.asarray(values, float)), drawn)
+    return drawn
+
+
+def _mark_infinite(ax: Axes, x: np.ndarray, values: np.ndarray, curve: Line2D) -> None:
+    for infinity, edge, marker in ((np.inf, 1, "^"), (-np.inf, 0, "v")):
+        if len(places := x[(values == infinity).any(0)]):
+            places = places[:: math.ceil(len(places) / MOST_POINTS)]
+            name = str(curve.get_label())
+            (marks,) = ax.plot(
+                places,
+                np.full(len(places), edge),
+                marker,
+                color=curve.get_color(),
+                markersize=4,
+                label="infinite" if name.startswith("_") else f"{name}: infinite",
+                transform=ax.get_xaxis_transform(),
+                clip_on=False,
+            )
+            record(marks, x=places, y=infinity)
 
 
 def envelope(
@@ -94,7 +119,7 @@ def _aligned(curves: list[xr.DataArray]) -> tuple[pd.Index, np.ndarray]:
     first, *others = places = [curve.get_index(curve.dims[0]) for curve in curves]
     if all(first.equals(other) for other in others):
         return first, np.stack([curve.values for curve in curves])
-    columns = [pd.Series(_finite(curve), x) for curve, x in zip(curves, places, strict=True)]
+    columns = [pd.Series(curve.values, x, float) for curve, x in zip(curves, places, strict=True)]
     table = pd.concat(columns, axis=1, sort=pd.api.types.is_numeric_dtype(first))
     return table.index, table.to_numpy().T
 
