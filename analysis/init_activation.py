@@ -1,5 +1,7 @@
 """Test accuracy of a thin, deep conv net, by initializer and activation."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -7,6 +9,7 @@ from matplotlib.figure import Figure
 
 from research.errors import MissingRuns
 from research.report import (
+    CHANCE_MARGIN,
     NOT_CONVERGED,
     Evidence,
     Run,
@@ -26,6 +29,7 @@ from research.report import (
     over_layers,
     panels,
     per_seed,
+    plus_minus,
 )
 
 study = Study(
@@ -40,12 +44,24 @@ study = Study(
 
 
 def points(run: Run) -> float:
-    """Final test accuracy in percent. A run that diverged gets nothing right."""
-    return 0.0 if run.status == "diverged" else 100 * run.final("test/accuracy")
+    """Final test accuracy in percent. A run that diverged counts as guessing the largest class."""
+    if run.status != "diverged":
+        return 100 * run.final("test/accuracy")
+    if run.data.class_frequencies is None:
+        raise MissingRuns(f"{run.data.name} has no classes.")
+    return 100 * max(run.data.class_frequencies)
 
 
-def best(*runs: Run) -> float:
-    return max(map(points, runs))
+def lead(ours: Sequence[Runs], others: Sequence[Runs]) -> np.ndarray:
+    """In each seed, our best cell less the others' best. Where none converged, none is best."""
+
+    def difference(*runs: Run) -> float:
+        scores = [points(run) for run in runs]
+        if not any(run.converged for run in runs):
+            return np.nan
+        return max(scores[: len(ours)]) - max(scores[len(ours) :])
+
+    return per_seed(difference, *ours, *others)
 
 
 def cells(runs: Runs, path: str) -> list[Runs]:
@@ -89,9 +105,8 @@ def accuracy_table(runs: Runs) -> pd.DataFrame:
     def cell(values: list[float]) -> str:
         if not values:
             return NOT_CONVERGED
-        spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""
         share = f" ({len(values)} of {seeds})" if len(values) < seeds else ""
-        return f"{np.mean(values):.1f}{spread}{share}"
+        return plus_minus(values) + share
 
     return pd.DataFrame(converged_points(runs)).map(cell).reset_index(names="initializer")
 
@@ -128,9 +143,13 @@ def gradient_flow(runs: Runs) -> Figure:
 @study.claim(threshold="Every sigmoid run ends within 2% of the loss of guessing.", figure=learning)
 def sigmoid_never_converges(runs: Runs) -> Evidence:
     """The sigmoid net converges from no start."""
+
+    def is_away(run: Run) -> bool:
+        return not abs(run.final_loss / run.data.chance_loss - 1) <= CHANCE_MARGIN
+
     starts = runs.where(activation="sigmoid").by("init").values()
-    converged = per_seed(lambda *cells: sum(run.converged for run in cells), *starts)
-    return exactly(f"Starts, of {len(starts)}, that converge", converged, 0)
+    away = per_seed(lambda *cells: sum(map(is_away, cells)), *starts)
+    return exactly(f"Starts, of {len(starts)}, that end above or below guessing", away, 0)
 
 
 @study.claim(threshold="Maxout's best cell beats every other activation's.", figure=accuracy)
@@ -143,9 +162,7 @@ def maxout_is_best(runs: Runs) -> Evidence:
         if column[0].config.model.activation != "maxout"
         for cell in column.by("init").values()
     ]
-    count = len(maxout)
-    lead = per_seed(lambda *runs: best(*runs[:count]) - best(*runs[count:]), *maxout, *others)
-    return above("Maxout's lead, in points", lead, 0)
+    return above("Maxout's lead, in points", lead(maxout, others), 0)
 
 
 @study.claim(
@@ -171,12 +188,12 @@ def lsuv_is_best_or_tied(runs: Runs) -> Evidence:
     """LSUV is the best start, or tied for it."""
 
     def margin(column: Runs) -> np.ndarray:
-        lsuv, starts = column.where(init="lsuv"), cells(column, "init")
-        return per_seed(lambda own, *runs: points(own) - best(*runs), lsuv, *starts)
+        others = [cell for cell in cells(column, "init") if cell[0].config.model.init != "lsuv"]
+        return lead([column.where(init="lsuv")], others)
 
     return all_of(
         *(
-            at_least(f"LSUV less the best, with {name}", margin(column), -1)
+            at_least(f"LSUV less the best other start, with {name}", margin(column), -1)
             for name, column in learners(runs).items()
         )
     )

@@ -33,17 +33,31 @@ study = Study(
     question="What does the loss look like around a trained net, and how sharp does it get?",
     axes=("tag", "model.norm", "optimizer.learning_rate"),
     source="Cohen et al. 2021",
-    notes="Surfaces follow Li et al. 2018, and show the first seed of each arm. At quick "
-    "scale, descent has only 250 examples and 1,000 steps in which to reach each rate's limit.",
+    notes="Surfaces follow Li et al. 2018, and show each arm's first seed that did not diverge. At "
+    "quick scale, descent has only 250 examples and 1,000 steps in which to reach each rate's "
+    "limit.",
 )
 
 
+def surface_arms(runs: Runs) -> dict[str, Runs]:
+    return arms(runs.where(tag="surface"), named_by="norm")
+
+
 def first_seeds(runs: Runs) -> dict[str, Run]:
-    nets = arms(runs.where(tag="surface"), named_by="norm")
-    sound = {name: arm[0] for name, arm in nets.items() if arm[0].status != "diverged"}
-    if not sound:
+    """Each arm's first seed that did not diverge, by a title that names any later one."""
+    nets = {}
+    for name, arm in surface_arms(runs).items():
+        if run := next((run for run in arm if run.status != "diverged"), None):
+            nets[name if run is arm[0] else f"{name}, seed {run.config.seed}"] = run
+    if not nets:
         raise MissingRuns("Every net diverged.")
-    return sound
+    return nets
+
+
+def name_diverged(figure: Figure, runs: Runs) -> None:
+    nets = surface_arms(runs)
+    if lost := [name for name in nets if all(run.status == "diverged" for run in nets[name])]:
+        figure.suptitle(f"Diverged in every seed: {'; '.join(lost)}", size=7.5)
 
 
 def last(run: Run, name: str) -> np.ndarray:
@@ -82,7 +96,12 @@ def edge(run: Run) -> float:
 
 
 def descents(runs: Runs) -> dict[str, Runs]:
-    return arms(runs.where(tag="sharpness"), named_by="learning_rate")
+    """By 2 / rate, and then whatever else tells the arms apart."""
+    nets = {}
+    for label, arm in arms(runs.where(tag="sharpness"), named_by="learning_rate").items():
+        _rate, *others = label.split(", ")
+        nets[", ".join([f"{edge(arm[0]):.4g}", *others])] = arm
+    return nets
 
 
 def sharpness(run: Run) -> xr.DataArray:
@@ -92,8 +111,9 @@ def sharpness(run: Run) -> xr.DataArray:
 
 @study.figure("The surface around the trained weights")
 def surface_contours(runs: Runs) -> Figure:
-    """Training loss in evaluation mode, on the same two random directions, with each filter
-    scaled to the norm of the same filter in the weights. The trained net is at the centre."""
+    """Training loss in evaluation mode, on two random directions that the seed decides, with each
+    filter scaled to the norm of the same filter in the weights. The trained net is at the centre.
+    """
     nets = first_seeds(runs)
     figure, axes = panels(list(nets), x="direction 1", y="direction 2", height=2.9, sharey=True)
     scale = shared_scale(nets, "surface")
@@ -101,6 +121,7 @@ def surface_contours(runs: Runs) -> Figure:
         contours(ax, run, "surface", scale) for ax, run in zip(axes, nets.values(), strict=True)
     ]
     colour_bar(figure, axes, drawn[0])
+    name_diverged(figure, runs)
     return figure
 
 
@@ -117,6 +138,7 @@ def surface_3d(runs: Runs) -> Figure:
         ax.set(xticks=[-1, 0, 1], yticks=[-1, 0, 1])
         ax.set_box_aspect(None, zoom=0.8)  # type: ignore[call-arg]
         record(drawn, series="loss", x=x.ravel(), y=y.ravel(), value=loss.ravel())
+    name_diverged(figure, runs)
     return figure
 
 
@@ -142,6 +164,7 @@ def trajectory(runs: Runs) -> Figure:
     losses[0].set_ylabel("true loss")
     log_scale(*losses)
     colour_bar(figure, planes, drawn)
+    name_diverged(figure, runs)
     return figure
 
 
@@ -149,7 +172,7 @@ def trajectory(runs: Runs) -> Figure:
 def edge_of_stability(runs: Runs) -> Figure:
     """A tanh MLP with squared error. Sharpness is the Hessian's largest eigenvalue; the dashed
     lines are at 2 / rate, above which descent on a quadratic would diverge."""
-    nets = {f"rate 2/{edge(arm[0]):.4g}": arm for arm in descents(runs).values()}
+    nets = {f"rate 2/{label}": arm for label, arm in descents(runs).items()}
     figure, (sharp, loss) = panels(2, x="step", y="sharpness", height=2.6)
     bands(sharp, nets, sharpness)
     bands(loss, nets, "train/loss")
@@ -175,8 +198,8 @@ def sharpness_rises_to_the_edge(runs: Runs) -> Evidence:
         return float(ratio[0]), float(late.median()) if run.status == "finished" else np.inf
 
     checks = []
-    for arm in descents(runs).values():
+    for label, arm in descents(runs).items():
         start, end = per_seed(start_and_end, arm).T
-        name = f"Sharpness over 2 / rate = {edge(arm[0]):.4g}"
+        name = f"Sharpness over 2 / rate = {label}"
         checks += [below(f"{name}, at first", start, 0.9), between(f"{name}, late", end, 0.9, 1.2)]
     return all_of(*checks)

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from research.errors import MissingRuns
 from research.models.activations import ACTIVATIONS
 from research.report import (
+    CHANCE_MARGIN,
     Evidence,
     Run,
     Runs,
@@ -33,6 +34,7 @@ from research.report import (
     legend,
     line,
     log_scale,
+    note,
     one_arm,
     over_layers,
     panels,
@@ -82,6 +84,11 @@ def gradient_norms(run: Run) -> xr.DataArray:
     return over_layers(run.series("layer_stats/gradient_norm"))
 
 
+def nonzero(norms: xr.DataArray) -> xr.DataArray:
+    """A logarithmic axis has no place for 0."""
+    return norms.where(norms > 0)
+
+
 def log_steps(*axes: Axes) -> None:
     for ax in axes:
         ax.set_xscale("symlog", linthresh=100, linscale=0.4)
@@ -126,7 +133,7 @@ def first_gradient(runs: Runs) -> Figure:
     of exactly 0, as behind a layer of dead units, has no place."""
     figure, (ax,) = panels(x="layer, from the input", y="gradient norm")
     nets = arms(runs.where(tag="deep"), named_by="activation")
-    bands(ax, nets, lambda run: gradient_norms(run)[0].where(lambda norm: norm > 0), marker="o")
+    bands(ax, nets, lambda run: nonzero(gradient_norms(run)[0]), marker="o")
     log_scale(ax)
     ax.set_xticks(range(1, len(runs.where(tag="deep")[0].layers) + 1))
     silent = {
@@ -141,16 +148,19 @@ def first_gradient(runs: Runs) -> Figure:
 
 @study.figure("Gradient norm by layer, through training")
 def later_gradients(runs: Runs) -> Figure:
-    """The median over seeds, at five steps. Solving XOR also shrinks the gradient, in all
-    layers together. Norms near 10⁻⁸ are at the level of float32 rounding."""
+    """The median over the seeds whose gradient is not exactly 0, at five steps. Solving XOR also
+    shrinks the gradient, in all layers together. Norms near 10⁻⁸ are at the level of float32
+    rounding."""
     nets = arms(runs.where(tag="deep"), named_by="activation")
     figure, axes = panels(list(nets), x="layer, from the input", y="gradient norm", sharey=True)
     for ax, arm in zip(axes, nets.values(), strict=True):
         norms = over_layers(arm.series("layer_stats/gradient_norm"))
         shown = np.unique(np.ceil(np.array([0, 0.02, 0.1, 0.3, 1]) * (len(norms.step) - 1)))
-        for i, shade in zip(shown.astype(int), shades(len(shown)), strict=True):
-            label = f"step {int(norms.step[i]):,}"
-            line(ax, norms.layer, norms[:, i].median("seed"), color=shade, label=label)
+        norms = norms[:, shown.astype(int)]
+        for median, shade in zip(nonzero(norms).median("seed"), shades(len(shown)), strict=True):
+            line(ax, median.layer, median, color=shade, label=f"step {int(median.step):,}")
+        if silent := int((norms == 0).sum("seed").max()):
+            note(ax, f"no gradient in up to {silent} of {len(arm)} seeds", y=0.12)
     log_scale(*axes)
     legend(figure)
     return figure
@@ -218,8 +228,9 @@ def deep_sigmoid_stays_at_chance(runs: Runs) -> Evidence:
     """The deep sigmoid net stays at chance, at loss ln 2."""
     arm = deep(runs, "sigmoid")
     loss = per_seed(lambda run: run.final_loss, arm)
+    margin = CHANCE_MARGIN * math.log(2)
     return all_of(
-        between("Final loss", loss, 0.98 * math.log(2), 1.02 * math.log(2)),
+        between("Final loss", loss, math.log(2) - margin, math.log(2) + margin),
         below("Final accuracy", per_seed(lambda run: run.final("train/accuracy"), arm), 1),
     )
 
