@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import jax
 import torch
-from absl import app, flags
+from absl import app, flags, logging
 
 from benchmarks import breadth, commands, curvature, dense, vgg
 from benchmarks.timing import OURS, Row
@@ -54,6 +54,7 @@ def use(device: str) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # Orbax writes twenty lines for each save.
     try:
         names = [name for word in argv[1:] or GROUPS for name in GROUPS.get(word, [word])]
         chosen = {name: lookup("row", name, ROWS) for name in names}
