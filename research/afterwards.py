@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree, Scalar
 
-from research.config import RECORDED, ProbeOptions, full_path
+from research.config import RECORDED, SURFACE_OPTIONS, ProbeOptions, full_path
 from research.errors import InputError, lookup, unknown
 from research.measurements import PROBES
 from research.plan import Planner
@@ -22,8 +22,6 @@ from research.step import DIRECTIONS, NOISE, Batch, Step
 from research.store.runs import Run
 from research.store.trajectory import Trajectory
 from research.train import Trainer
-
-SURFACE_OPTIONS = ("probe_options.surface_points", "probe_options.surface_examples")
 
 Results = dict[str, tuple[tuple[str, ...], Any]]  # Each result's axes and values.
 

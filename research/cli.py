@@ -6,8 +6,10 @@ dynamics-lab --config=mlp --sweep model.activation=sigmoid,relu --sweep seed=0,1
 """
 
 import ast
+import contextlib
+import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -104,16 +106,33 @@ def _run(given: flags.FlagValues) -> int:
     for name in {config.data.name for config in every}:
         check_name(name)
 
-    from research import afterwards, launcher
+    if given.analyze_only and not given.probe:
+        with _importing():
+            from research import reporting
+        return reporting.analyze(workdir, overrides)
+
+    with _importing():
+        from research import afterwards, launcher
 
     for name in given.probe:
         lookup("probe", name, afterwards.ALL_PROBES)
     if given.analyze_only:
-        return launcher.analyze(workdir, overrides, given.probe, data_dir)
+        return launcher.probe_stored(workdir, overrides, given.probe, data_dir)
     if given.dry_run:
         return launcher.dry_run(chosen, workdir, data_dir)
     settings = given.scale, overrides, given.probe
     return launcher.launch(chosen, *settings, workdir, data_dir, given.shard_batch)
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Modules last for good, and the collector's searches of them take a quarter of a short run."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _list() -> None:

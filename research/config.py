@@ -13,6 +13,8 @@ from research.values import Section, conform
 
 Scale = Literal["quick", "small", "paper"]
 RECORDED = "recorded"  # The model.name and data.name of a run from the user's own loop.
+# The fields that may be set anew when a stored run is probed.
+SURFACE_OPTIONS = ("probe_options.surface_points", "probe_options.surface_examples")
 MOST_RUNS = 100_000
 MOST_STEPS = 10**9  # Steps are counted in 32 bits.
 

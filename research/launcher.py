@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import signal
-import sys
 import zlib
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,24 +12,22 @@ from typing import Any
 import jax
 from rich.filesize import decimal
 
-from research import terminal
-from research.afterwards import SURFACE_OPTIONS, Replay
-from research.config import RunConfig, Scale
+from research import reporting, terminal
+from research.afterwards import Replay
+from research.config import SURFACE_OPTIONS, RunConfig, Scale
 from research.data import default_data_dir
-from research.errors import InputError, explain
+from research.errors import InputError
 from research.findings import store_findings
 from research.hosts import Hosts
 from research.plan import Planner
-from research.provenance import source_digest
-from research.report import Run, Runs, Section, arms, summary_table, write_report
+from research.report import Run, Runs, arms
 from research.store import workdir as store
 from research.store.folder import exclusive
-from research.studies import Overrides, StudyFile, open_studies
+from research.studies import Overrides, StudyFile
 from research.sweep import Sweep, disk_bytes
 
 Studies = Sequence[tuple[StudyFile, list[RunConfig]]]
 INTERRUPTED = 130
-NO_OVERRIDES = Overrides({}, {})
 
 
 def dry_run(studies: Studies, workdir: Path, data_dir: Path | None) -> int:
@@ -94,7 +90,8 @@ def launch(
         with hosts.together() as undiagnosed:  # Nobody asked for it, so it cannot fail a launch.
             undiagnosed += _diagnose(workdir, planner, hosts)
         with hosts.together() as unreported:
-            unreported += _report(workdir, opened, unprobed + undiagnosed) if hosts.leads else []
+            if hosts.leads:
+                unreported += reporting.report(workdir, opened, unprobed + undiagnosed)
         return int(bool(errors + unprobed + unreported))
 
 
@@ -111,35 +108,21 @@ def _train(sweep: Sweep, hosts: Hosts, total: int) -> tuple[list[str], bool]:
     ):
         print(f"Training {left} of {total} runs on {where} into {sweep.workdir}", flush=True)
         terminal.train_with_progress(sweep)
-        errors = [_error(job.path, job.error) for job in sweep.jobs if job.error]
+        errors = [terminal.print_error(job.path, job.error) for job in sweep.jobs if job.error]
         outcomes.append((errors, sweep.stopping.is_set()))
     return [error for errors, _ in outcomes for error in errors], any(s for _, s in outcomes)
 
 
-def analyze(
-    workdir: Path,
-    overrides: Overrides = NO_OVERRIDES,
-    probes: Sequence[str] = (),
-    data_dir: Path | None = None,
-    patience: float = 0,
+def probe_stored(
+    workdir: Path, overrides: Overrides, probes: Sequence[str], data_dir: Path | None
 ) -> int:
-    entries = store.last_launch(workdir)
-    if not entries:
-        raise InputError(f"Nothing was launched into {workdir}. Run without --analyze_only first.")
+    """Probes the runs of the last launch, and draws its report again."""
+    _cache_compilations()
     options = {path: value for path, value in overrides.fixed.items() if path in SURFACE_OPTIONS}
-    for flag in overrides.describe():
-        if flag not in entries[0].overrides and not any(f" {path}=" in flag for path in options):
-            raise InputError(
-                f"The last launch into {workdir} had no {flag}. Drop it, or drop --analyze_only."
-            )
-    with exclusive(workdir, patience):
-        opened = {entry.name: open_studies(entry.config)[0] for entry in entries if entry.config}
-        errors = []
-        if probes:
-            _cache_compilations()
-            planner, hosts = Planner(data_dir), Hosts(workdir)
-            errors = _probe_afterwards(workdir, opened, probes, options, planner, hosts)
-        return int(bool(errors + _report(workdir, opened, errors)))
+    with reporting.reopened(workdir, overrides) as opened:
+        planner, hosts = Planner(data_dir), Hosts(workdir)
+        errors = _probe_afterwards(workdir, opened, probes, options, planner, hosts)
+        return int(bool(errors + reporting.report(workdir, opened, errors)))
 
 
 def _probe_afterwards(
@@ -164,7 +147,7 @@ def _probe_afterwards(
             try:
                 replay().probe(name, **options)
             except Exception as error:  # The other runs, and the report, still count.
-                errors.append(_error(f"{name} of {run.path}", error))
+                errors.append(terminal.print_error(f"{name} of {run.path}", error))
     return errors
 
 
@@ -178,7 +161,7 @@ def _diagnose(workdir: Path, planner: Planner, hosts: Hosts) -> list[str]:
         try:
             store_findings(Replay(run, planner))
         except Exception as error:
-            return _error(f"the diagnosis of {run.path}", error)
+            return terminal.print_error(f"the diagnosis of {run.path}", error)
         return None
 
     # On CPU, one compiles while the other traces. An accelerator has less memory to spare.
@@ -186,48 +169,10 @@ def _diagnose(workdir: Path, planner: Planner, hosts: Hosts) -> list[str]:
         return list(filter(None, workers.map(attempt, mine)))
 
 
-def _report(workdir: Path, opened: Mapping[str, StudyFile], failures: Sequence[str]) -> list[str]:
-    sections = []
-    for entry, runs in store.launched_runs(workdir):
-        study = opened[entry.name].analysis() if entry.name in opened else None
-        settings = entry.scale, entry.overrides, entry.swept, len(entry.runs) - len(runs)
-        own = [text for text in failures if any(run.path.name in text for run in runs)]
-        sections.append(Section(entry.name, study, runs, *settings, own))
-    report = write_report(workdir, sections)
-    for section in sections:
-        table = summary_table(section.runs)
-        terminal.print_table(section.name, list(table.columns), table.itertuples(index=False))
-        _print_outcomes(section, report.claims)
-        sources = {launch.get("source") for run in section.runs for launch in run.provenance}
-        if sources - {source_digest()}:
-            print("Some of these runs were trained before the package's code last changed.\n")
-    errors = [_error("the analysis", error) for error in report.errors]
-    print(f"Report: {report.path}")
-    return errors
-
-
-def _print_outcomes(section: Section, claims: Sequence[Mapping[str, Any]]) -> None:
-    verdicts = Counter(claim["verdict"] for claim in claims if claim["study"] == section.name)
-    kinds = Counter(
-        kind
-        for run in section.runs
-        for kind in dict.fromkeys(f["kind"] for found in run.findings.values() for f in found)
-    )
-    for title, counts in (("Verdicts", verdicts), ("Arms with findings", kinds)):
-        if counts:
-            print(f"{title}: {', '.join(f'{what} {n}' for what, n in counts.items())}\n")
-
-
-def _error(place: object, error: Exception | str) -> str:
-    message = f"Error in {place}: {error if isinstance(error, str) else explain(error)}"
-    print(message, file=sys.stderr)
-    return message
-
-
 def _cache_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(default_data_dir().parent / "programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,6 @@ import numpy as np
 import optax
 from jaxtyping import Array, PyTree, Scalar
 
-from research import launcher
 from research.config import RECORDED, RunConfig
 from research.convolutions import fast_convolutions
 from research.errors import InputError, explain, lookup
@@ -139,7 +138,9 @@ class Recorder:
         with _warning_of("diagnosis"):
             self._judge()
         with _warning_of("report"):
-            launcher.analyze(self._workdir, patience=PATIENCE_SECONDS)
+            from research import reporting  # Its libraries take seconds to import.
+
+            reporting.analyze(self._workdir, patience=PATIENCE_SECONDS)
 
     def _judge(self) -> None:
         first, last = self._first, self._now

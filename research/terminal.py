@@ -5,13 +5,17 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 
-from research.sweep import Job, Sweep
+from research.errors import explain
+
+if TYPE_CHECKING:
+    from research.sweep import Job, Sweep
 
 LINE_SECONDS = 30
 
@@ -34,7 +38,13 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), end="\n\n")
 
 
-def train_with_progress(sweep: Sweep) -> None:
+def print_error(place: object, error: Exception | str) -> str:
+    message = f"Error in {place}: {error if isinstance(error, str) else explain(error)}"
+    print(message, file=sys.stderr)
+    return message
+
+
+def train_with_progress(sweep: "Sweep") -> None:
     finished: set[Job] = set()
     began, ended = time.monotonic(), threading.Event()
     first_steps = {job: job.step for job in sweep.jobs}

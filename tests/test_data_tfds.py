@@ -3,6 +3,7 @@
 import io
 import re
 import socket
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordWriter
 from PIL import Image
-from tensorboardX.record_writer import RecordWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorflow_datasets.core.utils import gcs_utils
 
 from research.data import check_name, from_arrays, load, tfds_decode, tfds_prepare, tfds_sets
@@ -55,7 +56,7 @@ def write(root, splits=None, where="kmnist/3.0.1", form="array_record", features
         for index, shard in enumerate([rows[:1], rows[1:]]):
             path = str(folder / f"{name}-{split}.{form}-0000{index}-of-00002")
             writer = (
-                RecordWriter(path)
+                RecordWriter(Path(path).open("wb"))  # noqa: SIM115
                 if form == "tfrecord"
                 else ArrayRecordWriter(path, "group_size:1")
             )

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import research
-from research import cli, hosts, launcher
+from research import cli, hosts, launcher, reporting
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,7 +35,7 @@ NEEDS_MORE = r"^$|--scale=|data\.name=|--distributed|--config=(tour|my_)"  # Min
 @pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launcher, "analyze", lambda *_, **__: 0)  # Tested with the recorder.
+    monkeypatch.setattr(reporting, "analyze", lambda *_, **__: 0)  # Tested with the recorder.
     names = {}
     exec(python_in(page), names)
     assert {"research", "data"} & names.keys()
@@ -46,7 +46,8 @@ def test_a_documented_command_is_accepted(line, tmp_path, monkeypatch):
     """Flags, configs and names are checked for all. Those that need nothing more are planned."""
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(hosts, "join", lambda *_: None)
-    for action in ("launch", "analyze", *["dry_run"] * bool(re.search(NEEDS_MORE, line))):
+    monkeypatch.setattr(reporting, "analyze", lambda *_: 0)
+    for action in ("launch", "probe_stored", *["dry_run"] * bool(re.search(NEEDS_MORE, line))):
         monkeypatch.setattr(launcher, action, lambda *_: 0)
     flags = [*shlex.split(line, comments=True), f"--workdir={tmp_path}"]
     assert cli.main(flags + ["--dry_run"] * (not re.search(NEEDS_MORE, line))) == 0

@@ -14,9 +14,9 @@ SOURCE = sorted((ROOT / "research").rglob("*.py"))
 LAYERS = [
     "cli recorder",
     "launcher",
-    "findings terminal",
+    "findings reporting",
     "afterwards sweep",
-    "diagnosis hosts plan train",
+    "diagnosis hosts plan terminal train",
     "parts programs provenance report studies",
     "step store",
     "measurements",
@@ -25,7 +25,7 @@ LAYERS = [
     "choices",
     "config convolutions objective registry",
     "convolution_algorithms pooling records values",
-    "errors hashing",
+    "errors hashing tfrecord",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
 

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import research
-from research import launcher
+from research import reporting
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
 BATCH = {"x": X, "y": X[:, :1] * X[:, 1:2]}
@@ -16,7 +16,7 @@ BATCH = {"x": X, "y": X[:, :1] * X[:, 1:2]}
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr(launcher, "analyze", lambda *_, **__: 0)
+    monkeypatch.setattr(reporting, "analyze", lambda *_, **__: 0)
 
 
 def product(params, x):

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 import numpy as np
 import pandas as pd
 import pytest
+from tensorboard.backend.event_processing import event_accumulator
 from test_report_labels import label_faults
 
 from research.config import RunConfig
@@ -260,10 +261,11 @@ def test_names_that_look_alike_get_files_of_their_own(tmp_path):
 
 
 def test_tensorboard_reads_the_events(tmp_path, runs):
-    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     report(tmp_path, runs, Study("Nothing", "Nothing?"))
     (folder,) = (tmp_path / "tensorboard").iterdir()
-    events = reader.EventAccumulator(str(folder), {"histograms": 0, "scalars": 0}).Reload()
+    events = event_accumulator.EventAccumulator(
+        str(folder), {"histograms": 0, "scalars": 0}
+    ).Reload()
     np.testing.assert_allclose([e.value for e in events.Scalars("train/loss")], FALLING, 1e-6)
     assert [e.step for e in events.Scalars("drift/l2/layer_2")] == [0, 5, 10]
     assert events.Histograms("activations/layer_1")[0].histogram_value.bucket == [1] * 4

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from tensorboard.backend.event_processing import event_accumulator
 from test_report import AWKWARD, BASE, FALLING, Page, report, retold, stored
 from test_report_labels import label_faults
 
@@ -82,9 +83,10 @@ def test_layers_are_named_where_they_fit_and_all_in_the_csv(deep_report):
 
 
 def test_tensorboard_gets_the_models_own_layers(deep_report):
-    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     (folder,) = (deep_report[0] / "tensorboard").iterdir()
-    events = reader.EventAccumulator(str(folder), {"histograms": 0, "scalars": 0}).Reload()
+    events = event_accumulator.EventAccumulator(
+        str(folder), {"histograms": 0, "scalars": 0}
+    ).Reload()
     measured = {f"activations/std/{layer}" for layer in LAYERS[:-3]}
     others = {"train/loss", "val/perplexity", "tokens", "final/score"}
     assert set(events.Tags()["scalars"]) == measured | others

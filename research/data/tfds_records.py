@@ -1,13 +1,12 @@
 """A prepared set's encoded images and their labels, read without TensorFlow."""
 
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-import google_crc32c
 import numpy as np
 import tensorflow_datasets as tfds
 
+from research import tfrecord
 from research.errors import InputError
 
 
@@ -52,20 +51,4 @@ def _records(builder: tfds.core.DatasetBuilder, split: str) -> Iterator[bytes]:
         yield from builder.as_data_source(split, deserialize_method=raw)
     else:
         for shard in builder.info.splits[split].filepaths:
-            yield from _tfrecords(Path(shard))
-
-
-def _tfrecords(path: Path) -> Iterator[bytes]:
-    """TFDS's default format, which it reads only with TensorFlow: a length, a record, and so on."""
-    with path.open("rb") as file:
-
-        def read_checked(size: int) -> bytes:
-            content = file.read(size)
-            crc = google_crc32c.value(content)
-            masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
-            if file.read(4) != struct.pack("<I", masked):
-                raise ValueError(f"{path.name} fails its checksum")
-            return content
-
-        while file.peek(1):
-            yield read_checked(*struct.unpack("<Q", read_checked(8)))
+            yield from tfrecord.read(Path(shard))

@@ -1,6 +1,5 @@
 """TensorBoard events for a run: its scalars, its histograms and the graph of its layers."""
 
-import contextlib
 import hashlib
 import math
 from collections import defaultdict
@@ -8,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import HistogramProto, Summary
-from tensorboardX.record_writer import RecordWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 
+from research import tfrecord
 from research.report.files import Files
 from research.report.graph import layer_graph
 from research.report.points import thin
@@ -42,11 +41,8 @@ def write_events(files: Files, folder: str, run: Run) -> None:
     events = [Event(file_version="brain.Event:2"), Event(graph_def=graph.SerializeToString())]
     events += [Event(step=step, summary=Summary(value=by_step[step])) for step in sorted(by_step)]
 
-    # SummaryWriter would start a thread and a queue for each of a sweep's many small runs.
     draft = path.with_name("draft")
-    with contextlib.closing(RecordWriter(str(draft))) as writer:
-        for event in events:
-            writer.write(event.SerializeToString())
+    tfrecord.write(draft, (event.SerializeToString() for event in events))
     draft.replace(path)
 
 

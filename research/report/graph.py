@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tensorboardX.proto.graph_pb2 import GraphDef
+from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from research.store.runs import Run
 

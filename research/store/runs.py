@@ -4,16 +4,18 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 import numpy as np
-import xarray as xr
 
 from research.config import RunConfig, varying
 from research.errors import MissingRuns, unknown
 from research.records import WEIGHTS
 from research.store.folder import Folder
 from research.store.trajectory import Trajectory
+
+if TYPE_CHECKING:
+    import xarray as xr  # It takes a second to import, so the methods that need it do that.
 
 CHANCE_MARGIN = 0.02  # A loss within this share of that of guessing is no better than it.
 _IN_EVALUATION_MODE = ("test/", "surface/")
@@ -98,8 +100,10 @@ class Run:
             return math.nan
         return float(values[steps >= steps[-1] * (0.95 if noisy else 1)].mean())
 
-    def series(self, name: str) -> xr.DataArray:
+    def series(self, name: str) -> "xr.DataArray":
         """A measured quantity over `step`. Step s is measured before update s is applied."""
+        import xarray as xr
+
         steps, values = self._read(name)
         dims = self.folder.tracks(self.member)[name]["dims"]
         known = {"layer": self.layers, "size": list(self.config.probe_options.step_sizes)}
@@ -176,8 +180,10 @@ class Runs(Sequence[Run]):
     def varying(self) -> list[str]:
         return varying(run.config for run in self)
 
-    def series(self, name: str) -> xr.DataArray:
+    def series(self, name: str) -> "xr.DataArray":
         """One arm's series over (seed, step, ...), with NaN after a run has diverged."""
+        import xarray as xr
+
         seeds = [run.config.seed for run in one_arm(self)]
         stacked = xr.concat([run.series(name) for run in self], "seed", join="outer")
         return stacked.assign_coords(seed=seeds)

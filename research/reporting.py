@@ -1,0 +1,74 @@
+"""Draws the report of a work directory's last launch, and sums it up. None of this needs JAX."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from research import terminal
+from research.config import SURFACE_OPTIONS
+from research.errors import InputError
+from research.provenance import source_digest
+from research.report import Section, summary_table, write_report
+from research.store import workdir as store
+from research.store.folder import exclusive
+from research.studies import Overrides, StudyFile, open_studies
+
+NO_OVERRIDES = Overrides({}, {})
+
+
+def analyze(workdir: Path, overrides: Overrides = NO_OVERRIDES, patience: float = 0) -> int:
+    with reopened(workdir, overrides, patience) as opened:
+        return int(bool(report(workdir, opened, [])))
+
+
+@contextlib.contextmanager
+def reopened(
+    workdir: Path, overrides: Overrides, patience: float = 0
+) -> Iterator[dict[str, StudyFile]]:
+    """Holds the work directory, and gives the studies of its last launch by name."""
+    entries = store.last_launch(workdir)
+    if not entries:
+        raise InputError(f"Nothing was launched into {workdir}. Run without --analyze_only first.")
+    options = tuple(f"--set {path}=" for path in SURFACE_OPTIONS)
+    for flag in overrides.describe():
+        if flag not in entries[0].overrides and not flag.startswith(options):
+            raise InputError(
+                f"The last launch into {workdir} had no {flag}. Drop it, or drop --analyze_only."
+            )
+    with exclusive(workdir, patience):
+        yield {entry.name: open_studies(entry.config)[0] for entry in entries if entry.config}
+
+
+def report(workdir: Path, opened: Mapping[str, StudyFile], failures: Sequence[str]) -> list[str]:
+    """Returns the errors of the analyses. `failures` are earlier ones, for the page to show."""
+    sections = []
+    for entry, runs in store.launched_runs(workdir):
+        study = opened[entry.name].analysis() if entry.name in opened else None
+        settings = entry.scale, entry.overrides, entry.swept, len(entry.runs) - len(runs)
+        own = [text for text in failures if any(run.path.name in text for run in runs)]
+        sections.append(Section(entry.name, study, runs, *settings, own))
+    report = write_report(workdir, sections)
+    for section in sections:
+        table = summary_table(section.runs)
+        terminal.print_table(section.name, list(table.columns), table.itertuples(index=False))
+        _print_outcomes(section, report.claims)
+        sources = {launch.get("source") for run in section.runs for launch in run.provenance}
+        if sources - {source_digest()}:
+            print("Some of these runs were trained before the package's code last changed.\n")
+    errors = [terminal.print_error("the analysis", error) for error in report.errors]
+    print(f"Report: {report.path}")
+    return errors
+
+
+def _print_outcomes(section: Section, claims: Sequence[Mapping[str, Any]]) -> None:
+    verdicts = Counter(claim["verdict"] for claim in claims if claim["study"] == section.name)
+    kinds = Counter(
+        kind
+        for run in section.runs
+        for kind in dict.fromkeys(f["kind"] for found in run.findings.values() for f in found)
+    )
+    for title, counts in (("Verdicts", verdicts), ("Arms with findings", kinds)):
+        if counts:
+            print(f"{title}: {', '.join(f'{what} {n}' for what, n in counts.items())}\n")

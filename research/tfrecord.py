@@ -1,0 +1,35 @@
+"""The files of tensorflow-datasets and TensorBoard: a length, a record, and so on, each checked.
+
+The first reads them only with TensorFlow, and the second computes its checksums in pure Python.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import google_crc32c
+
+_LENGTH = struct.Struct("<Q")
+
+
+def read(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+
+        def read_checked(size: int) -> bytes:
+            content = file.read(size)
+            if file.read(4) != _checksum(content):
+                raise ValueError(f"{path.name} fails its checksum")
+            return content
+
+        while file.peek(1):
+            yield read_checked(*_LENGTH.unpack(read_checked(_LENGTH.size)))
+
+
+def write(path: Path, records: Iterable[bytes]) -> None:
+    parts = (part for record in records for part in (_LENGTH.pack(len(record)), record))
+    path.write_bytes(b"".join(part + _checksum(part) for part in parts))
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
