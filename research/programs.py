@@ -5,7 +5,6 @@ therefore the same whichever probes are on, and so is every bit that it computes
 """
 
 import functools
-import math
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,12 +16,12 @@ from jaxtyping import Array, PyTree
 
 from research.data.batches import Split
 from research.measurements import PROBES
+from research.probes.narrow import examples_last
 from research.step import AUGMENTATION, Batch, Member, Number, State, Step, Task
 
 BLOCK = 500  # The most steps in one call.
 TRACED_STEPS = 24  # The same, where the call keeps every state.
 EVALUATION_BATCH = 250
-NARROW = 16  # Units in a dense layer.
 
 
 class Feed(NamedTuple):
@@ -66,9 +65,12 @@ class Programs:
         """
         batch_at = batch_source(self.task, feed, data, start)
 
+        def step(state: State, number: Array) -> tuple[State, dict[str, Array]]:
+            return Step(self.task, feed.member, state, number, batch_at).take()
+
         def take(number: Array, carry: PyTree) -> PyTree:
             before, *logs = carry
-            after, metrics = Step(self.task, feed.member, before, number, batch_at).take()
+            after, metrics = examples_last(step)(before, number)
             entries = [metrics, before if traced else None]
             return [
                 after,
@@ -118,17 +120,12 @@ class Programs:
                 alone = one(jax.tree.map(lambda x: x[0], arguments[:own]))
                 return jax.tree.map(lambda x: jnp.asarray(x)[None], alone)
 
-        options = self._compiler_options()
+        # XLA's own loops beat its kernel library threefold on the seeds of a tiny net.
+        own_loops = self.task.is_tiny and jax.default_backend() == "cpu"
+        options = {"xla_cpu_experimental_ynn_fusion_type": ""} if own_loops else {}
         return _CompiledOnce(
             jax.jit(for_members, out_shardings=self.placement, compiler_options=options)
         )
-
-    def _compiler_options(self) -> dict[str, Any]:
-        widest = max((spec.width for spec in self.task.specs.values()), default=math.inf)
-        if jax.default_backend() != "cpu" or self.task.config.model.conv or widest > NARROW:
-            return {}
-        # XLA's own loops beat its kernel library, by 1.3 to 3 times, on rows this short.
-        return {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 class _CompiledOnce:

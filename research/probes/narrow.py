@@ -1,13 +1,12 @@
-"""A loss's gradient as a program, laid out to be fast on CPU even if the net has few units."""
+"""Lays a program out to be fast on CPU even if its net has few units."""
 
-import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from research.objective import Inputs
@@ -20,16 +19,30 @@ _ANY_LAYOUT = ELEMENTWISE - {"sharding_constraint"}
 
 
 def traced_gradient(loss: Loss, params: PyTree, batch: Inputs) -> ClosedJaxpr:
-    """The program from the parameters' leaves to the loss, followed by the gradient's leaves.
+    """The program from the parameters' leaves to the loss, followed by the gradient's leaves."""
+    return jax.make_jaxpr(examples_last(jax.value_and_grad(bind_fast(loss, batch))))(params)
 
-    XLA's CPU code is vectorized along the last axis, which a net with few units cannot fill. Such
-    a net's activations are held transposed, with the examples last.
+
+def examples_last(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`function`, with the activations of a net with few units held transposed.
+
+    XLA's CPU code is vectorized along the last axis, which so few units cannot fill. The result
+    must not be differentiated, since it has lost its custom derivatives.
     """
-    traced = jax.make_jaxpr(jax.value_and_grad(bind_fast(loss, batch)))(params)
-    made = [variable for equation in traced.eqns for variable in equation.outvars]
-    if jax.default_backend() != "cpu" or 2 * _entries(filter(_is_narrow, made)) <= _entries(made):
-        return traced
-    return jax.make_jaxpr(functools.partial(_run_transposed, traced))(jax.tree.leaves(params))
+    if jax.default_backend() != "cpu":
+        return function
+
+    def rewritten(*arguments: PyTree) -> PyTree:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        made = [variable for equation in traced.eqns for variable in equation.outvars]
+        leaves = jax.tree.leaves(arguments)
+        if 2 * _entries(filter(_is_narrow, made)) > _entries(made):
+            results = _run_transposed(traced, leaves)
+        else:
+            results = jaxpr_as_fun(traced)(*leaves)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return rewritten
 
 
 def _entries(variables: Iterable[Any]) -> int:
@@ -58,7 +71,7 @@ def _apply_transposed(equation: JaxprEqn, inputs: list[Any]) -> Sequence[Array]:
     """Transposes narrow inputs, and the result back. XLA cancels the pairs between equations."""
     primitive, options = equation.primitive, equation.params
     if any(map(_is_narrow, [*equation.invars, *equation.outvars])):
-        if primitive.name in ("jit", "custom_jvp_call"):  # Nothing is differentiated after this.
+        if primitive.name in ("jit", "custom_jvp_call"):
             return _run_transposed(options.get("jaxpr") or options["call_jaxpr"], inputs)
         if primitive.name in _ANY_LAYOUT:
             return [primitive.bind(*map(jnp.transpose, inputs), **options).T]
