@@ -6,6 +6,7 @@ Unless a function says otherwise, maps are (example, *position, channel), and ke
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ Matrix = list[list[float]]
 
 # With fewer input channels, one product over patches beats every other way.
 FEW_CHANNELS = 8
+SMALL_MAP = 16  # Positions. Up to here, XLA's own set-up costs more than the work.
+LARGEST_COPIED_WINDOW = 5  # Taps a side. A kernel's gradient copies the maps that many times.
 
 
 class Side(NamedTuple):
@@ -37,10 +40,9 @@ SAME_3X3 = (Side(before=1, after=1),) * 2
 
 def patches(x: Array, kernel: Array, sides: Sides, first_axis: int = 1) -> Array:
     """One matrix product over each position's neighbours. Positions start at `first_axis`."""
-    x = _pad(x, sides, first_axis)
     # One axis at a time, so that most of the copying moves longer runs of memory.
     for i in reversed(range(len(sides))):
-        x = jnp.concatenate(_taps(x, first_axis + i, kernel.shape[i], sides[i]), axis=-1)
+        x = _side_by_side(_taps(x, first_axis + i, kernel.shape[i], sides[i]))
     # Unless this is a product of plain matrices, XLA transposes the gradient of the output.
     y = x.reshape(-1, x.shape[-1]) @ kernel.reshape(x.shape[-1], -1)
     return y.reshape(*x.shape[:-1], -1)
@@ -48,7 +50,7 @@ def patches(x: Array, kernel: Array, sides: Sides, first_axis: int = 1) -> Array
 
 def depthwise(x: Array, kernel: Array, sides: Sides) -> Array:
     """Each output reads one input channel, so this is a sum of shifted and scaled maps."""
-    shifted = [_pad(jnp.repeat(x, kernel.shape[-1] // x.shape[-1], axis=-1), sides, 1)]
+    shifted = [jnp.repeat(x, kernel.shape[-1] // x.shape[-1], axis=-1)]
     for i, side in enumerate(sides):
         shifted = [tap for x in shifted for tap in _taps(x, 1 + i, kernel.shape[i], side)]
     weights = kernel.reshape(len(shifted), *[1] * (x.ndim - 1), -1)
@@ -65,10 +67,19 @@ def _pad(x: Array, sides: Sides, first_axis: int) -> Array:
 
 
 def _taps(x: Array, axis: int, count: int, side: Side) -> list[Array]:
-    """What each of a kernel's `count` taps reads along one axis of a padded map."""
+    """What each of a kernel's `count` taps reads along one axis."""
     starts = range(0, count * side.kernel_dilation, side.kernel_dilation)
-    length = x.shape[axis] - starts[-1]
-    return [lax.slice_in_dim(x, start, start + length, side.stride, axis) for start in starts]
+    before, after = side.before, side.after - starts[-1]
+    ends = (side._replace(before=before - start, after=after + start) for start in starts)
+    return [lax.slice_in_dim(_pad(x, (end,), axis), 0, None, side.stride, axis) for end in ends]
+
+
+def _side_by_side(maps: Sequence[Array]) -> Array:
+    """Joins the channels. XLA adds up padded maps three times as fast as it concatenates them."""
+    width = maps[0].shape[-1]
+    places = (Side(before=i * width, after=(len(maps) - 1 - i) * width) for i in range(len(maps)))
+    padded = (_pad(x, (place,), x.ndim - 1) for x, place in zip(maps, places, strict=True))
+    return _materialize(functools.reduce(jnp.add, padded))
 
 
 def canonical(x: Array, kernel: Array, sides: Sides) -> Array:
@@ -112,8 +123,18 @@ def _transpose(cotangent: Any, x: Any, kernel: Any, *, sides: Sides) -> list[Arr
     if ad.is_undefined_primal(x):
         flipped = jnp.flip(kernel, range(len(sides))).swapaxes(-1, -2)
         return [canonical(cotangent, flipped, tuple(for_x)), None]
+    if len(sides) == 2 and max(taps[:2]) <= LARGEST_COPIED_WINDOW and sides[0].stride == 1:
+        return [None, _kernel_gradient(x, cotangent, taps, for_x[0], sides[1])]
     y = canonical(x.swapaxes(0, -1), jnp.moveaxis(cotangent, 0, -2), tuple(for_kernel))
     return [None, jnp.moveaxis(y, 0, -2)]
+
+
+def _kernel_gradient(x: Array, dy: Array, shape: Sequence[int], rows: Side, columns: Side) -> Array:
+    """One product of the input's shifts along a row with the output's shifts along a column."""
+    x = _side_by_side(_taps(x, 2, shape[1], columns))
+    dy = _side_by_side(_taps(dy, 1, shape[0], rows)[::-1])
+    product = x.reshape(-1, x.shape[-1]).T @ dy.reshape(-1, dy.shape[-1])
+    return jnp.moveaxis(product.reshape(*shape[1:3], shape[0], -1), 2, 0)
 
 
 def _vectorize(
@@ -143,6 +164,26 @@ ad.defjvp(
 )
 ad.primitive_transposes[_canonical] = _transpose
 batching.fancy_primitive_batchers[_canonical] = _vectorize
+
+
+@functools.partial(jax.jit, static_argnames="sides")
+def long_rows(x: Array, kernel: Array, sides: Sides) -> Array:
+    """On maps of (height, width, example, channel), with no stride or gaps along the width.
+
+    XLA multiplies one row of a map at a time, and a short row leaves all cores but one idle. Here
+    a row holds every example, so that a position's neighbours lie a batch apart.
+    """
+    height, _, batch, channels = x.shape
+    _, before, after, _, dilation = sides[1]
+    spread = Side(before=before * batch, after=after * batch, kernel_dilation=dilation * batch)
+    y = canonical(_materialize(x).reshape(1, height, -1, channels), kernel, (sides[0], spread))
+    return _materialize(y.reshape(y.shape[1], -1, batch, y.shape[-1]))
+
+
+def suits_winograd(positions: Sequence[int], inputs: int, outputs: int) -> bool:
+    """What it saves grows with inputs x outputs, and what it costs with their sum and the side."""
+    is_wide = inputs * outputs > (inputs + outputs) * (max(positions) + FEW_CHANNELS)
+    return inputs >= FEW_CHANNELS and (is_wide or math.prod(positions) <= SMALL_MAP)
 
 
 class Scheme(NamedTuple):
@@ -241,4 +282,4 @@ def _materialize(x: Array) -> Array:
     fuses, but keeps this scatter, which runs in place and writes nothing.
     """
     beyond = jnp.array([len(x), len(x) + 1])
-    return x.at[beyond, 0, 0, 0].set(0, mode="drop", unique_indices=True)
+    return x.at[beyond, *[0] * (x.ndim - 1)].set(0, mode="drop", unique_indices=True)

@@ -15,12 +15,16 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitiv
 
 from research.convolution_algorithms import (
     FEW_CHANNELS,
+    LARGEST_COPIED_WINDOW,
     SAME_3X3,
+    SMALL_MAP,
     Side,
     Sides,
     canonical,
     depthwise,
+    long_rows,
     patches,
+    suits_winograd,
     winograd,
 )
 from research.pooling import max_pool
@@ -28,7 +32,6 @@ from research.pooling import max_pool
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MOST_SLICES = 64  # Each is compiled on its own.
-SMALL_MAP = 16  # Positions. Up to here, copying patches costs less than XLA's own set-up.
 
 
 def fast_convolutions(function: Function) -> Function:
@@ -209,8 +212,7 @@ def _by_group(x: Array, axis: int, groups: int) -> Array:
 def _dense(x: Array, kernel: Array, sides: Sides) -> Array:
     """Takes whichever way measured fastest at such a shape, forward and backward together."""
     positions, taps = x.shape[1:-1], kernel.shape[:-2]
-    wide_enough = min(kernel.shape[-2:]) >= max(FEW_CHANNELS, *positions, 0)
-    if sides == SAME_3X3 and taps == (3, 3) and wide_enough:
+    if sides == SAME_3X3 and taps == (3, 3) and suits_winograd(positions, *kernel.shape[-2:]):
         return jnp.moveaxis(winograd(jnp.moveaxis(x, 0, 2), kernel), 2, 0)
     results = jax.eval_shape(functools.partial(canonical, sides=sides), x, kernel).shape[1:-1]
     window = math.prod(taps)
@@ -220,4 +222,7 @@ def _dense(x: Array, kernel: Array, sides: Sides) -> Array:
     cheap_to_copy = window <= MOST_SLICES and (small or window == 1)
     if cheap_to_copy or (x.shape[-1] < FEW_CHANNELS and sum(taps) <= MOST_SLICES):
         return patches(x, kernel, sides)
+    is_gapless = len(sides) == 2 and sides[1].stride == sides[1].input_dilation == 1
+    if is_gapless and max(taps) <= LARGEST_COPIED_WINDOW:
+        return jnp.moveaxis(long_rows(jnp.moveaxis(x, 0, 2), kernel, sides), 2, 0)
     return canonical(x, kernel, sides)

@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 import research
+from research.convolution_algorithms import winograd
 from research.convolutions import fast_convolutions
 from research.models import convolution
 from research.models.convolution import convolve
@@ -59,10 +60,12 @@ RANDOM_SHAPES = np.random.default_rng(0).integers(1, [14, 14, 5, 20, 9], (7, 5))
 @pytest.mark.parametrize("shape", EDGE_SHAPES + LONG_SHAPES + MNIST_SHAPES + RANDOM_SHAPES, ids=str)
 def test_values_and_gradients_match_lax_conv(shape):
     arrays = draw(*shape)
-    assert_close(value_and_gradients(convolve, *arrays), value_and_gradients(reference, *arrays))
+    expected = value_and_gradients(reference, *arrays)
+    assert_close(value_and_gradients(convolve, *arrays), expected)
+    assert_close(value_and_gradients(winograd, *arrays), expected)  # Chosen for wider layers.
 
 
-@pytest.mark.parametrize("shape", [(32, 32, 4, 3, 16), (16, 16, 4, 64, 32), (2, 2, 4, 128, 64)])
+@pytest.mark.parametrize("shape", [(32, 32, 4, 3, 16), (16, 16, 4, 64, 64), (2, 2, 4, 128, 64)])
 def test_float32_error_is_small(shape):
     x, kernel, cotangent = draw(*shape)
     arrays = np.maximum(x, 0), kernel, cotangent
@@ -79,9 +82,9 @@ def test_accelerators_take_the_native_convolution(monkeypatch):
     assert_close(value_and_gradients(convolve, *arrays), value_and_gradients(reference, *arrays))
 
 
-@pytest.mark.parametrize("inputs", [3, 8])
-def test_the_cpu_takes_no_convolution_primitive(monkeypatch, inputs):
-    x, kernel, _ = draw(5, 4, 2, inputs, 3)
+@pytest.mark.parametrize("inputs", [3, 32])
+def test_few_or_many_channels_take_no_convolution_primitive_on_cpu(monkeypatch, inputs):
+    x, kernel, _ = draw(5, 4, 2, inputs, inputs)
     monkeypatch.setattr(convolution.jax, "default_backend", lambda: "cpu")
     jaxpr = jax.make_jaxpr(jax.grad(lambda k: convolve(x, k).sum()))(kernel)
     assert "conv_general_dilated" not in str(jaxpr)
@@ -92,7 +95,7 @@ def reference_pool(x):
     return lax.reduce_window(x, -jnp.inf, lax.max, window, window, "SAME")
 
 
-@pytest.mark.parametrize("inputs", [3, 8])
+@pytest.mark.parametrize("inputs", [3, 8, 32])
 def test_transformations_compose(inputs):
     x, kernel, _ = draw(6, 3, 2, inputs, inputs)
     kernels = np.stack([kernel, kernel[::-1]]) / 10
@@ -190,7 +193,12 @@ def normal(*shapes):
 
 UNEVEN = {"strides": (2, 1), "padding": [(2, 0), (-1, 3)], "lhs_dilation": (1, 2)}
 WAYS = {
-    "winograd": (same, (2, 5, 6, 8), (3, 3, 8, 9)),
+    "winograd": (same, (2, 5, 6, 32), (3, 3, 32, 33)),
+    "long rows": (
+        lambda x, k: same(x, k, (1, 1), [(3, 0), (-1, 2)], rhs_dilation=(2, 3)),
+        (3, 12, 13, 8),
+        (4, 2, 8, 3),
+    ),
     "canonical": (
         lambda x, k: same(x, k, rhs_dilation=(2, 3), **UNEVEN),
         (2, 14, 9, 8),

@@ -1,17 +1,20 @@
 """Convolution of feature maps laid out as (height, width, batch, channel).
 
 On CPU, XLA's convolution is slow on small maps, and its gradient is up to a hundred times slower
-inside a loop. Matrix products have neither fault, and in this layout they need no transposes.
+inside a loop. The ways chosen here have neither fault, and in this layout need no transposes.
 """
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
-from research.convolution_algorithms import FEW_CHANNELS, SAME_3X3, canonical, patches, winograd
-
-# Winograd's transforms grow with the side of the map, and beyond this cost more than they save.
-LONGEST_WINOGRAD_SIDE = 48
+from research.convolution_algorithms import (
+    FEW_CHANNELS,
+    SAME_3X3,
+    long_rows,
+    patches,
+    suits_winograd,
+    winograd,
+)
 
 
 def convolve(x: Array, kernel: Array) -> Array:
@@ -21,6 +24,6 @@ def convolve(x: Array, kernel: Array) -> Array:
         return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=axes)
     if x.shape[-1] < FEW_CHANNELS:
         return patches(x, kernel, SAME_3X3, first_axis=0)
-    if max(x.shape[:2]) <= max(LONGEST_WINOGRAD_SIDE, x.shape[-1]):
+    if suits_winograd(x.shape[:2], *kernel.shape[2:]):
         return winograd(x, kernel)
-    return jnp.moveaxis(canonical(jnp.moveaxis(x, 2, 0), kernel, SAME_3X3), 0, 2)
+    return long_rows(x, kernel, SAME_3X3)
