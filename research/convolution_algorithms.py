@@ -40,6 +40,7 @@ SAME_3X3 = (Side(before=1, after=1),) * 2
 
 def patches(x: Array, kernel: Array, sides: Sides, first_axis: int = 1) -> Array:
     """One matrix product over each position's neighbours. Positions start at `first_axis`."""
+    x = _materialize(x)  # Or whatever made it is computed again for each tap.
     # One axis at a time, so that most of the copying moves longer runs of memory.
     for i in reversed(range(len(sides))):
         x = _side_by_side(_taps(x, first_axis + i, kernel.shape[i], sides[i]))
@@ -282,4 +283,4 @@ def _materialize(x: Array) -> Array:
     fuses, but keeps this scatter, which runs in place and writes nothing.
     """
     beyond = jnp.array([len(x), len(x) + 1])
-    return x.at[beyond, *[0] * (x.ndim - 1)].set(0, mode="drop", unique_indices=True)
+    return jnp.asarray(x).at[beyond, *[0] * (x.ndim - 1)].set(0, mode="drop", unique_indices=True)

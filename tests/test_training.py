@@ -132,6 +132,23 @@ def test_training_matches_a_float64_loop(name, small, pictures, tmp_path):
     assert run.final("test/accuracy") == pytest.approx((guesses == data["y_test"]).mean())
 
 
+def test_a_narrow_net_on_many_examples_trains_like_a_float64_loop(tmp_path):
+    fields = {"data.name": "linear", "loss": "summed_squared_error", "learning_rate": 1e-4}
+    config = research.RunConfig().set(
+        fields, hidden=(7,), activation="relu", bias=False, batch_size=None, steps=5
+    )
+    (run,) = research.run_sweep([config], tmp_path)
+    first, second = (run.weights(f"layer_{i}/kernel")[0].astype(float) for i in (1, 2))
+    x, y = research.replay(run).examples(1000)
+    x, y = np.asarray(x, float), np.asarray(y, float)
+    for _ in range(5):
+        hidden = np.maximum(x @ first, 0)
+        slope = 2e-4 * (hidden @ second - y)
+        first, second = first - x.T @ (slope @ second.T * (hidden > 0)), second - hidden.T @ slope
+    np.testing.assert_allclose(run.weights("layer_1/kernel")[-1], first, atol=1e-5)
+    np.testing.assert_allclose(run.weights("layer_2/kernel")[-1], second, atol=1e-5)
+
+
 def test_the_step_schedule_divides_by_ten(small):
     optimizer = small.set(schedule="step", drops=(0.25, 0.5)).optimizer
     found = [rate_multiple(optimizer, 8, step) for step in range(6)]
