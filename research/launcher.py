@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import signal
+import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -173,6 +174,8 @@ def _cache_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(default_data_dir().parent / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # An entry that is being written, or was cut short by a kill, is simply compiled again.
+        warnings.filterwarnings("ignore", "Error reading persistent compilation cache entry")
 
 
 @contextlib.contextmanager

@@ -11,10 +11,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from test_own_models import Residual
 
 import research
 from benchmarks.kills import check_begins, stored
 from research.measurements import PROBES
+from research.models.own import MODELS
 from research.plan import Planner
 from research.programs import Programs
 from research.train import Trainer
@@ -149,19 +151,24 @@ def test_a_sharded_batch_gives_whole_batch_statistics_and_probes(pictures, tmp_p
         np.testing.assert_allclose(sharded.series(name), whole.series(name), rtol=2e-3)
 
 
+@pytest.mark.parametrize("own", [False, True], ids=["built-in", "own"])
 @pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), ("tpu", "tpu")])
-def test_every_program_lowers_for_an_accelerator(backend, platform, small, monkeypatch):
-    config = small.set(conv=(8, 8), hidden=(4,), norm="noisy_batch", dropout=0.1, augment=True)
+def test_every_program_lowers_for_an_accelerator(backend, platform, own, small, monkeypatch):
+    MODELS["residual"] = Residual
+    built_in = {"conv": (8, 8), "hidden": (4,), "norm": "noisy_batch"}
+    residual = {"model.name": "residual", "hidden": research.RunConfig().model.hidden}
+    config = small.set(residual if own else built_in, dropout=0.1, augment=True)
     (run,) = Planner().plan([config.set(probes={"sharpness": 1})])
     at = Trainer([run.config], Programs(run.task), *run.source.splits(jax.devices()[0]))
     jax.clear_caches()
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     programs, feed = Programs(run.task), at.feed()
+    names = [name for name in PROBES if not (own and name == "norm_gradient")]
     calls = [
         (programs.advance, (at.state, feed, at.train, 0, 1)),
         (programs.advance_traced, (at.state, feed, at.train, 0, 1)),
         (programs.evaluate, (at.state, at.test)),
-        *((programs.probes[n], (at.state, feed, at.memory.get(n), at.train, 0)) for n in PROBES),
+        *((programs.probes[n], (at.state, feed, at.memory.get(n), at.train, 0)) for n in names),
     ]
     for program, arguments in calls:
         text = jax.export.export(program.jitted, platforms=[platform])(*arguments).mlir_module()
