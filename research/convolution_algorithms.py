@@ -21,7 +21,7 @@ Matrix = list[list[float]]
 # With fewer input channels, one product over patches beats every other way.
 FEW_CHANNELS = 8
 SMALL_MAP = 16  # Positions. Up to here, XLA's own set-up costs more than the work.
-LARGEST_COPIED_WINDOW = 5  # Taps a side. A kernel's gradient copies the maps that many times.
+MOST_COPIES = 5  # Of a map, one for each tap along a side, up to which copying is cheap.
 
 
 class Side(NamedTuple):
@@ -51,9 +51,10 @@ def patches(x: Array, kernel: Array, sides: Sides, first_axis: int = 1) -> Array
 
 def depthwise(x: Array, kernel: Array, sides: Sides) -> Array:
     """Each output reads one input channel, so this is a sum of shifted and scaled maps."""
-    shifted = [jnp.repeat(x, kernel.shape[-1] // x.shape[-1], axis=-1)]
+    shifted = [_pad(jnp.repeat(x, kernel.shape[-1] // x.shape[-1], axis=-1), sides, 1)]
     for i, side in enumerate(sides):
-        shifted = [tap for x in shifted for tap in _taps(x, 1 + i, kernel.shape[i], side)]
+        inside = Side(side.stride, kernel_dilation=side.kernel_dilation)
+        shifted = [tap for x in shifted for tap in _taps(x, 1 + i, kernel.shape[i], inside)]
     weights = kernel.reshape(len(shifted), *[1] * (x.ndim - 1), -1)
     return functools.reduce(
         jnp.add, itertools.starmap(jnp.multiply, zip(shifted, weights, strict=True))
@@ -70,13 +71,15 @@ def _pad(x: Array, sides: Sides, first_axis: int) -> Array:
 def _taps(x: Array, axis: int, count: int, side: Side) -> list[Array]:
     """What each of a kernel's `count` taps reads along one axis."""
     starts = range(0, count * side.kernel_dilation, side.kernel_dilation)
-    before, after = side.before, side.after - starts[-1]
-    ends = (side._replace(before=before - start, after=after + start) for start in starts)
-    return [lax.slice_in_dim(_pad(x, (end,), axis), 0, None, side.stride, axis) for end in ends]
+    x = _pad(x, (side,), axis)
+    length = x.shape[axis] - starts[-1]
+    return [lax.slice_in_dim(x, start, start + length, side.stride, axis) for start in starts]
 
 
 def _side_by_side(maps: Sequence[Array]) -> Array:
-    """Joins the channels. XLA adds up padded maps three times as fast as it concatenates them."""
+    """Joins the channels. XLA adds up a few padded maps in a third of a concatenation's time."""
+    if len(maps) > MOST_COPIES:
+        return jnp.concatenate(maps, axis=-1)
     width = maps[0].shape[-1]
     places = (Side(before=i * width, after=(len(maps) - 1 - i) * width) for i in range(len(maps)))
     padded = (_pad(x, (place,), x.ndim - 1) for x, place in zip(maps, places, strict=True))
@@ -110,7 +113,7 @@ def _result_type(x: Any, kernel: Any, *, sides: Sides) -> Any:
 
 
 def _transpose(cotangent: Any, x: Any, kernel: Any, *, sides: Sides) -> list[Array | None]:
-    """The gradient of whichever operand is unknown, as another canonical convolution."""
+    """The gradient of whichever operand is unknown, in a form that is as fast."""
     cotangent = ad.instantiate_zeros(cotangent)
     x_shape, taps = ((a.aval if ad.is_undefined_primal(a) else a).shape for a in (x, kernel))
     for_x, for_kernel = [], []
@@ -124,7 +127,7 @@ def _transpose(cotangent: Any, x: Any, kernel: Any, *, sides: Sides) -> list[Arr
     if ad.is_undefined_primal(x):
         flipped = jnp.flip(kernel, range(len(sides))).swapaxes(-1, -2)
         return [canonical(cotangent, flipped, tuple(for_x)), None]
-    if len(sides) == 2 and max(taps[:2]) <= LARGEST_COPIED_WINDOW and sides[0].stride == 1:
+    if len(sides) == 2 and max(taps[:2]) <= MOST_COPIES and sides[0].stride == 1:
         return [None, _kernel_gradient(x, cotangent, taps, for_x[0], sides[1])]
     y = canonical(x.swapaxes(0, -1), jnp.moveaxis(cotangent, 0, -2), tuple(for_kernel))
     return [None, jnp.moveaxis(y, 0, -2)]

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitiv
 
 from research.convolution_algorithms import (
     FEW_CHANNELS,
-    LARGEST_COPIED_WINDOW,
+    MOST_COPIES,
     SAME_3X3,
     SMALL_MAP,
     Side,
@@ -223,6 +223,6 @@ def _dense(x: Array, kernel: Array, sides: Sides) -> Array:
     if cheap_to_copy or (x.shape[-1] < FEW_CHANNELS and sum(taps) <= MOST_SLICES):
         return patches(x, kernel, sides)
     is_gapless = len(sides) == 2 and sides[1].stride == sides[1].input_dilation == 1
-    if is_gapless and max(taps) <= LARGEST_COPIED_WINDOW:
+    if is_gapless and max(taps) <= MOST_COPIES:
         return jnp.moveaxis(long_rows(jnp.moveaxis(x, 0, 2), kernel, sides), 2, 0)
     return canonical(x, kernel, sides)

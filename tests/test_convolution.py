@@ -209,6 +209,11 @@ WAYS = {
         (2, 5, 4, 3),
         (2, 2, 1, 6),
     ),
+    "long window": (
+        lambda x, k: lax.conv_general_dilated(x, k, (1,), "SAME"),
+        (2, 1, 30),
+        (3, 1, 9),
+    ),
     "transposed": (lambda x, k: lax.conv_transpose(x, k, (2,), "SAME"), (2, 20, 8), (4, 8, 3)),
 }
 
