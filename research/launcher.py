@@ -120,7 +120,8 @@ def probe_stored(
     """Probes the runs of the last launch, and draws its report again."""
     _cache_compilations()
     options = {path: value for path, value in overrides.fixed.items() if path in SURFACE_OPTIONS}
-    with reporting.reopened(workdir, overrides) as opened:
+    others = {path: value for path, value in overrides.fixed.items() if path not in options}
+    with reporting.reopened(workdir, Overrides(others, overrides.swept)) as opened:
         planner, hosts = Planner(data_dir), Hosts(workdir)
         errors = _probe_afterwards(workdir, opened, probes, options, planner, hosts)
         return int(bool(errors + reporting.report(workdir, opened, errors)))

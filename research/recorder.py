@@ -93,6 +93,8 @@ class Recorder:
         if any(map(is_traced, jax.tree.leaves(arrays))):
             raise InputError("recorder.step writes files. Call it outside your jitted step.")
         logs = (self._number + 1) % self._config.train.log_every == 0
+        # JAX reads a NumPy array in the background, by when the loop may have filled it again.
+        arrays = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, arrays)
         value, arrays = _snapshot(loss, logs, arrays)
         now = Objective(loss, *arrays)
         if self._number < 0:
@@ -110,7 +112,9 @@ class Recorder:
             if isinstance(value, str | None) or np.size(value) != 1:
                 raise InputError(f"recorder.log takes single numbers, and {name!r} is not one.")
             # As the member's own track, any name is free, even "optimizer/rate" or "recall@5".
-            self._logged[name if name == "train/loss" else f"{name}@0"] = value
+            track = name if name == "train/loss" else f"{name}@0"
+            # A copy, since the step may change or donate it.
+            self._logged[track] = jnp.array(value, jnp.float32)
 
     @property
     def run(self) -> Run:

@@ -31,12 +31,11 @@ def reopened(
     entries = store.last_launch(workdir)
     if not entries:
         raise InputError(f"Nothing was launched into {workdir}. Run without --analyze_only first.")
-    options = tuple(f"--set {path}=" for path in SURFACE_OPTIONS)
     for flag in overrides.describe():
-        if flag not in entries[0].overrides and not flag.startswith(options):
-            raise InputError(
-                f"The last launch into {workdir} had no {flag}. Drop it, or drop --analyze_only."
-            )
+        if flag not in entries[0].overrides:
+            is_option = any(f" {path}=" in flag for path in SURFACE_OPTIONS)
+            fix = "add --probe=surface" if is_option else "drop --analyze_only"
+            raise InputError(f"The last launch into {workdir} had no {flag}. Drop it, or {fix}.")
     with exclusive(workdir, patience):
         yield {entry.name: open_studies(entry.config)[0] for entry in entries if entry.config}
 

@@ -95,6 +95,7 @@ def test_a_sweep_gives_a_report_and_a_second_launch_trains_nothing(pictures, tmp
     loss = replay.task.evaluation_loss(replay[-1].state.statistics)
     centre = loss(replay[-1].params, replay.examples(60)).item()
     assert run.series("surface/loss").values[0, 12, 12] == pytest.approx(centre, rel=1e-5)
+    assert main([*flags.split(), "--analyze_only", "--set=surface_points=7"]) == 2
     again = [*flags.split(), "--analyze_only", "--probe=surface"]
     assert main([*again, "--set=width=5"]) == 2
     assert main([*again, "--set=surface_points=3"]) == 0

@@ -136,6 +136,15 @@ for shard in (False, True):
 t = Sweep(Path(sys.argv[2]), shard_batch=True).trainer(run, [run.config], jax.devices()[0])
 lowered = t.programs.advance.jitted.lower(t.state, t.feed(), t.train, 0, 1)
 assert "all-reduce" in lowered.compile().as_text()
+
+def narrow(w, x):
+    return jax.numpy.tanh(jax.numpy.tanh(x @ w) @ w).mean()
+
+w, x = jax.device_get((jax.numpy.eye(8), jax.random.normal(jax.random.key(0), (128, 8))))
+expected = research.step_sweep(narrow, w, [1.0], batch=x).loss.item()
+with jax.set_mesh(jax.make_mesh((4,), ("d",))):
+    found = research.step_sweep(narrow, w, [1.0], batch=jax.device_put(x, jax.P("d")))
+assert abs(found.loss.item() - expected) < 1e-6
 """
 
 

@@ -56,6 +56,25 @@ def test_a_loop_that_donates_is_recorded_in_closed_form(tmp_path, no_report):
         research.replay(run)
 
 
+def test_a_loop_may_refill_its_batch_and_change_or_donate_what_it_logs(tmp_path, no_report):
+    def mean(params, batch):
+        return batch.mean() + 0 * jnp.tanh(batch @ params).mean()
+
+    add_one = jax.jit(lambda count: count + 1, donate_argnums=0)
+    params, batch = jnp.ones((784, 16)), np.zeros((128, 784), np.float32)
+    counts = {"numpy": np.zeros(()), "jax": jnp.zeros(()), "nnx": nnx.Variable(jnp.zeros(()))}
+    with research.Recorder(tmp_path, mean) as recorder:
+        for step in range(40):
+            batch[:] = step
+            recorder.step(params + step, batch)
+            recorder.log(counts)
+            counts["numpy"] += 1
+            counts["nnx"][...] += 1
+            counts["jax"] = add_one(counts["jax"])
+    for name in ("train/loss", *counts):
+        np.testing.assert_allclose(recorder.run.series(name), range(40), rtol=1e-4, err_msg=name)
+
+
 class Net(nnx.Module):
     def __init__(self, rngs):
         self.stem, self.norm = nnx.Linear(3, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs)

@@ -88,4 +88,5 @@ def _apply_transposed(equation: JaxprEqn, inputs: list[Any]) -> Sequence[Array]:
 
 def _is_matrix_product(equation: JaxprEqn, inputs: Sequence[Array]) -> bool:
     (summed, _), (stacked, _) = equation.params["dimension_numbers"]
-    return len(summed) == 1 and not stacked and all(x.ndim == 2 for x in inputs)
+    is_plain = not stacked and equation.params["out_sharding"] is None
+    return len(summed) == 1 and is_plain and all(x.ndim == 2 for x in inputs)
