@@ -57,6 +57,9 @@ CONV_28 = config(28, conv=(32, 64), hidden=(128,), batch_size=64)
 CONV_32 = config(32, conv=(24, (48, 48), (96, 96)), hidden=(), batch_size=64)
 CONV_64 = config(64, conv=((32, 32), (64, 64), (96, 96), 128), hidden=(), batch_size=32)
 NARROW = config(32, conv=((16,) * 3, (24,) * 3, (40,) * 3), hidden=(), batch_size=64)
+# The choice of convolution was fitted to the nets above, and never to these two.
+OTHER_28 = config(28, conv=((20, 20), (80, 80)), hidden=(64,), batch_size=100, norm="batch")
+OTHER_64 = config(64, conv=(48, (96, 96), (192, 192)), hidden=(), batch_size=24)
 DEEP = config(28, hidden=(32,) * 99, activation="tanh", init="orthogonal", learning_rate=1e-4)
 OWN = CONV_32.set({"model.name": "plain_flax"})
 
@@ -70,6 +73,8 @@ STEPS = {
     "conv_28": ("2 convolutions on 28 x 28", CONV_28, 25),
     "conv_64": ("7 convolutions on 64 x 64, BatchNorm", CONV_64.set(norm="batch"), 4),
     "conv_narrow": ("9 convolutions of 16 to 40 channels", NARROW, 10),
+    "other_28": ("4 convolutions of 20 to 80 channels on 28 x 28, batch 100", OTHER_28, 25),
+    "other_64": ("5 convolutions of 48 to 192 channels on 64 x 64, batch 24", OTHER_64, 8),
     **{
         f"norm_{name}": (f"5 convolutions on 32 x 32, norm {name}", CONV_32.set(norm=name), 10)
         for name in ("none", "batch", "layer", "l1", "l2", "linf", "noise")
