@@ -64,7 +64,7 @@ def _main_quietly(argv: list[str], log: Path) -> None:
 def launch(study: Path, workdir: Path, seconds: float | None = None) -> bool:
     """Whether it ended by itself, before the SIGKILL."""
     processes = multiprocessing.get_context("forkserver")  # So that no kill is spent on imports.
-    processes.set_forkserver_preload(["research.launcher", "research.store.checkpoint"])
+    processes.set_forkserver_preload(["research.launching.launcher", "research.store.checkpoint"])
     argv = [f"--config={study}", f"--workdir={workdir}"]
     process = processes.Process(target=_main_quietly, args=(argv, study.with_suffix(".log")))
     process.start()

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from benchmarks import peer
 from research.config import RunConfig
 from research.data.batches import batch_indices
+from research.launching.studies import open_studies
 from research.models.architecture import layer_specs
-from research.plan import Planner
-from research.studies import open_studies
-from research.sweep import Sweep
+from research.training.plan import Planner
+from research.training.sweep import Sweep
 
 DATA_DIR = flags.DEFINE_string("data_dir", None, "Where CIFAR-10 is, or is downloaded to.")
 

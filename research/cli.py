@@ -15,10 +15,10 @@ from typing import Any, get_args
 
 from absl import flags
 
-from research import studies
 from research.choices import HOMES, check_choices, choices
 from research.config import PATHS, RunConfig, Scale
 from research.errors import InputError, explain, lookup
+from research.launching import studies
 
 USAGE_ERROR = 2
 
@@ -90,7 +90,7 @@ def _run(given: flags.FlagValues) -> int:
     if given.distributed or cluster != (None, None, None):
         if given.dry_run or given.analyze_only:
             raise InputError("--dry_run and --analyze_only take one process. Drop --distributed.")
-        from research import hosts
+        from research.training import hosts
 
         hosts.join(*cluster)  # Before the user's file can start JAX.
     files = studies.open_studies(given.config)
@@ -108,11 +108,12 @@ def _run(given: flags.FlagValues) -> int:
 
     if given.analyze_only and not given.probe:
         with _importing():
-            from research import reporting
+            from research.launching import reporting
         return reporting.analyze(workdir, overrides)
 
     with _importing():
-        from research import afterwards, launcher
+        from research.launching import launcher
+        from research.training import replay as afterwards
 
     for name in given.probe:
         lookup("probe", name, afterwards.ALL_PROBES)

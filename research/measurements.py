@@ -15,16 +15,16 @@ from jax.tree_util import Partial
 
 from research.models.activations import ACTIVATIONS
 from research.models.norms import EPSILON, NORMS, standard_moments
-from research.probes.capture import layer_activations
 from research.probes.common import map_alike
 from research.probes.drift import gradient_drift
 from research.probes.layer_stats import activation_stats, histogram, layer_stats
 from research.probes.sharpness import sharpness
 from research.probes.step_sweep import step_sweep
 from research.registry import Registry
+from research.tracing.capture import layer_activations
 
 if TYPE_CHECKING:
-    from research.step import Step
+    from research.training.step import Step
 
 TRACKED_UNITS = 16
 

@@ -17,20 +17,20 @@ import optax
 from jaxtyping import Array, PyTree, Scalar
 
 from research.config import RECORDED, RunConfig
-from research.convolutions import fast_convolutions
+from research.cpu.convolutions import fast_convolutions
 from research.errors import InputError, explain, lookup
-from research.findings import findings
+from research.launching.findings import findings
 from research.measurements import PROBES
 from research.objective import Objective, pure
 from research.probes.chunks import is_traced
 from research.probes.common import bind, distance, full_precision, norm
-from research.probes.layers import Layers, layer_groups, leaf_paths
-from research.provenance import provenance
-from research.records import WEIGHTS, Records
 from research.store import workdir as store
 from research.store.folder import Folder, exclusive
+from research.store.records import WEIGHTS, Records
 from research.store.runs import DataFacts, Run
 from research.store.writer import Writer
+from research.tracing.layers import Layers, layer_groups, leaf_paths
+from research.training.provenance import provenance
 
 PATIENCE_SECONDS = 60  # For another recorder that is drawing the same report.
 

@@ -5,8 +5,8 @@ import pytest
 
 from research.config import RunConfig
 from research.errors import InputError
-from research.parts import check_names
-from research.studies import Overrides, built_in, open_studies
+from research.launching.studies import Overrides, built_in, open_studies
+from research.training.parts import check_names
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 import research
-from research.convolution_algorithms import winograd
-from research.convolutions import fast_convolutions
+from research.cpu.convolution_algorithms import winograd
+from research.cpu.convolutions import fast_convolutions
+from research.cpu.pooling import max_pool
 from research.models import convolution
 from research.models.convolution import convolve
-from research.pooling import max_pool
 
 
 @pytest.fixture(autouse=True)

@@ -14,8 +14,11 @@ from PIL import Image
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorflow_datasets.core.utils import gcs_utils
 
-from research.data import check_name, from_arrays, load, tfds_decode, tfds_prepare, tfds_sets
+from research.data import check_name, from_arrays, load
 from research.data.download import NetworkError
+from research.data.tfds import decode as tfds_decode
+from research.data.tfds import prepare as tfds_prepare
+from research.data.tfds import sets as tfds_sets
 from research.errors import InputError
 
 IMAGES = np.random.default_rng(0).integers(256, size=(8, 6, 5, 3), dtype=np.uint8)

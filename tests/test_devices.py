@@ -17,9 +17,9 @@ import research
 from benchmarks.kills import check_begins, stored
 from research.measurements import PROBES
 from research.models.own import MODELS
-from research.plan import Planner
-from research.programs import Programs
-from research.train import Trainer
+from research.training.plan import Planner
+from research.training.programs import Programs
+from research.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 STUDY = """
@@ -121,8 +121,8 @@ def test_processes_that_share_no_work_directory_say_so(study, tmp_path):
 
 SHARDED = """
 import sys, jax, research
-from research.plan import Planner
-from research.sweep import Sweep
+from research.training.plan import Planner
+from research.training.sweep import Sweep
 from pathlib import Path
 
 probes = dict.fromkeys(["drift", "step_sweep", "activations", "sharpness"], 4)

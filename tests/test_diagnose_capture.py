@@ -9,13 +9,13 @@ import pytest
 from flax import linen, nnx
 
 from research.config import RunConfig
-from research.convolutions import fast_convolutions
+from research.cpu.convolutions import fast_convolutions
 from research.diagnosis.diagnose import diagnose
 from research.models.activations import ACTIVATIONS
 from research.models.architecture import layer_specs
 from research.models.network import Network
-from research.probes.capture import layer_activations
 from research.probes.layer_stats import activation_stats
+from research.tracing.capture import layer_activations
 
 
 def normal(*shape, seed=0):

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 import research
-from research import cli, hosts, launcher, reporting
+from research import cli
+from research.launching import launcher, reporting
+from research.training import hosts
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -11,7 +11,7 @@ from flax.training.train_state import TrainState
 import research
 from research.errors import InputError
 from research.objective import parameters, pure
-from research.probes.layers import leaf_paths
+from research.tracing.layers import leaf_paths
 
 KEY = jax.random.key(0)
 X = np.arange(8, dtype=np.float32).reshape(4, 2) / 8

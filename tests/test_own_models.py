@@ -9,7 +9,7 @@ from flax import linen, nnx
 import research
 from research.data.batches import batch_indices
 from research.models.own import MODELS
-from research.plan import Planner
+from research.training.plan import Planner
 
 
 class Residual(nnx.Module):

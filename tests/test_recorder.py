@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import research
-from research import reporting
+from research.launching import reporting
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
 BATCH = {"x": X, "y": X[:, :1] * X[:, 1:2]}

@@ -12,7 +12,6 @@ from tensorboard.backend.event_processing import event_accumulator
 from test_report_labels import label_faults
 
 from research.config import RunConfig
-from research.records import Track
 from research.report import (
     Run,
     Runs,
@@ -36,6 +35,7 @@ from research.report.files import LEDGER, Files
 from research.report.points import MOST_POINTS, points, thin
 from research.report.style import finish
 from research.store.folder import Folder
+from research.store.records import Track
 
 BASE = RunConfig().set(steps=10, batch_size=None, hidden=(3,))
 LAYERS = ["layer_1", "layer_2"]

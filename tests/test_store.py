@@ -8,11 +8,11 @@ import pytest
 
 import research
 from research.errors import InputError, MissingRuns
-from research.plan import Planner
-from research.records import Track
 from research.store.folder import Folder, exclusive
+from research.store.records import Track
 from research.store.runs import DataFacts
-from research.sweep import Sweep
+from research.training.plan import Planner
+from research.training.sweep import Sweep
 
 SAMPLES = Path(__file__).parent / "stored"
 KERNELS = np.random.default_rng(0).normal(size=(10, 2, 6, 5)).astype(np.float32)

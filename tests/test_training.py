@@ -7,8 +7,8 @@ import research
 from research.data.batches import augment, batch_indices, channel_statistics
 from research.measurements import PROBES, Probe
 from research.optimizers import rate_multiple
-from research.plan import Planner
-from research.sweep import Sweep
+from research.training.plan import Planner
+from research.training.sweep import Sweep
 
 
 def same(a, b):

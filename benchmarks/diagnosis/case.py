@@ -13,10 +13,10 @@ import optax
 from jax import Array
 
 from benchmarks.diagnosis.families import CLASSES, Shape, build
-from research.convolutions import fast_convolutions
+from research.cpu.convolutions import fast_convolutions
 from research.data.small import mnist_5k
 from research.objective import pure
-from research.probes.layers import leaf_paths
+from research.tracing.layers import leaf_paths
 
 Edit = Callable[[np.ndarray], np.ndarray]
 Batch = tuple[np.ndarray, np.ndarray]

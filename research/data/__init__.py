@@ -2,7 +2,7 @@
 
 from research.data.arrays import from_arrays
 from research.data.dataset import Dataset
-from research.data.registry import DATASETS, check_name, default_data_dir, is_file, load
+from research.data.loading import DATASETS, check_name, default_data_dir, is_file, load
 
 __all__ = [
     "DATASETS",

@@ -19,7 +19,7 @@ from research.diagnosis.trial import Optimizer, step_too_large
 from research.errors import InputError
 from research.objective import Objective, pure
 from research.probes.chunks import is_traced
-from research.probes.layers import Layers
+from research.tracing.layers import Layers
 
 
 def diagnose(

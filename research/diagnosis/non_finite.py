@@ -10,7 +10,7 @@ import numpy as np
 from research.diagnosis.finding import Finding, finding
 from research.diagnosis.passes import Pass
 from research.diagnosis.readings import Reading
-from research.probes.layers import leaf_paths
+from research.tracing.layers import leaf_paths
 
 
 def non_finite(readings: Sequence[Reading], done: Pass, batch: Any) -> Finding:

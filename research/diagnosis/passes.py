@@ -11,11 +11,11 @@ from jaxtyping import PyTree
 
 from research.errors import InputError
 from research.objective import Objective
-from research.probes.capture import Captured, capture
 from research.probes.common import Loss, bind, full_precision
-from research.probes.graph import trace
-from research.probes.layers import Layers, layer_groups, leaf_paths
-from research.probes.sites import Role, find_sites
+from research.tracing.capture import Captured, capture
+from research.tracing.graph import trace
+from research.tracing.layers import Layers, layer_groups, leaf_paths
+from research.tracing.sites import Role, find_sites
 
 Leaves = Sequence[np.ndarray]
 Stated = tuple[tuple[str, tuple[int, ...]], ...]

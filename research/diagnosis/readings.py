@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from research.diagnosis.passes import Leaves, Pass
-from research.probes.capture import Signals, by_unit
 from research.probes.layer_stats import FLAT_SLOPE
-from research.probes.sites import Role
+from research.tracing.capture import Signals, by_unit
+from research.tracing.sites import Role
 
 SAME = 1e-4  # The relative difference up to which two units are copies, apart from rounding.
 MOST_COMPARED = 2048  # Rows.

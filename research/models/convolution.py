@@ -7,7 +7,7 @@ inside a loop. The ways chosen here have neither fault, and in this layout need 
 import jax
 from jax import Array, lax
 
-from research.convolution_algorithms import (
+from research.cpu.convolution_algorithms import (
     FEW_CHANNELS,
     SAME_3X3,
     long_rows,

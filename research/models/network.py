@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from research.cpu.pooling import max_pool
 from research.models.activations import ACTIVATIONS
 from research.models.architecture import LayerSpec
 from research.models.convolution import convolve
 from research.models.noise import add_noise, dropout
 from research.models.norms import NORMS, normalize
-from research.pooling import max_pool
 
 # As in PyTorch. Flax's 0.99 leaves short runs with stale test statistics.
 STATISTICS_MOMENTUM = 0.9

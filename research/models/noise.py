@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from research.hashing import mix
+from research.cpu.hashing import mix
 
 Shape = tuple[int, ...]
 

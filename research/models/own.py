@@ -14,8 +14,8 @@ from jaxtyping import Array, PyTree
 from research.config import ModelConfig
 from research.errors import InputError, call_users
 from research.models.network import Tap, untapped
-from research.probes.layers import layer_groups, leaf_paths
 from research.registry import Registry
+from research.tracing.layers import layer_groups, leaf_paths
 
 # Each is `build(config, input_shape, outputs, rngs, **options)`, with `config` a `ModelConfig`.
 MODELS: Registry[Callable[..., Any]] = Registry({})

@@ -1,0 +1,1 @@
+"""Measurements of any loss and model, one in each file."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree, Scalar
 
-from research.convolutions import fast_convolutions
+from research.cpu.convolutions import fast_convolutions
 from research.objective import Inputs, PureLoss, pure
 
 SMALL_LEAF = 2**14  # Copying such leaves together is cheaper than compiling a sum for each.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal
 from jaxtyping import Array, Float, PyTree, Scalar
 
+from research.cpu.narrow import traced_gradient
 from research.objective import Inputs, parameters_of_other
 from research.probes.common import (
     Loss,
@@ -20,9 +21,8 @@ from research.probes.common import (
     probe,
     widen,
 )
-from research.probes.graph import prune
-from research.probes.layers import Groups, Layers, layer_groups, stated_groups
-from research.probes.narrow import traced_gradient
+from research.tracing.graph import prune
+from research.tracing.layers import Groups, Layers, layer_groups, stated_groups
 
 # Unrolled, XLA shares the forward passes and drops the unread weight gradients, but the program
 # grows with the square of the depth.

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, Scalar
 
-from research.hashing import mix
+from research.cpu.hashing import mix
 from research.objective import parameters_of_other
 from research.probes.common import Loss, Model, bind_fast, distance, map_alike, norm, probe
-from research.probes.layers import Groups, Layers, layer_groups, stated_groups
+from research.tracing.layers import Groups, Layers, layer_groups, stated_groups
 
 HISTOGRAM_BINS = 32
 # A unit is saturated when its slope is below this on nine inputs in ten.

@@ -12,7 +12,7 @@ from research.objective import Inputs, Objective, pure
 from research.probes.chunks import mean_over_chunks
 from research.probes.common import Loss, Model, bind, bind_fast, compiled, full_precision, norm
 from research.probes.lanczos import Product, Vector, extreme_eigenpairs, random_signs, unit
-from research.probes.layers import Layers, layer_groups
+from research.tracing.layers import Layers, layer_groups
 
 
 class Sharpness(NamedTuple):

@@ -8,9 +8,9 @@ from jax.extend.core import jaxpr_as_fun
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree, Scalar
 
+from research.cpu.narrow import traced_gradient
 from research.objective import Inputs
 from research.probes.common import Loss, Model, distance, norm, probe
-from research.probes.narrow import traced_gradient
 
 
 class StepSweep(NamedTuple):

@@ -10,9 +10,9 @@ import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 
-from research import tfrecord
+from research.data import tfrecord
 from research.report.files import Files
-from research.report.graph import layer_graph
+from research.report.layer_graph import layer_graph
 from research.report.points import thin
 from research.report.views import HISTOGRAM, SUPPORTING, axes_of
 from research.store.runs import Run

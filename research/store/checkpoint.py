@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 
 from research.errors import OUT_OF_ROOM, InputError
-from research.store.arrays import array_key
+from research.store.reader import array_key
 
 # Small enough that one weight's history reads little else, large enough to compress well.
 _CHUNKING = ocp.SaveArgs(chunk_byte_size=2**20)

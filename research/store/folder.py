@@ -20,8 +20,8 @@ import numpy as np
 
 from research.config import RunConfig
 from research.errors import InputError
-from research.records import OPTIMIZER, WEIGHTS, Track
-from research.store import arrays
+from research.store import reader as arrays
+from research.store.records import OPTIMIZER, WEIGHTS, Track
 
 FORMAT_VERSION = 2
 MANIFEST = "run.json"

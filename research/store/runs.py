@@ -10,8 +10,8 @@ import numpy as np
 
 from research.config import RunConfig, varying
 from research.errors import MissingRuns, unknown
-from research.records import WEIGHTS
 from research.store.folder import Folder
+from research.store.records import WEIGHTS
 from research.store.trajectory import Trajectory
 
 if TYPE_CHECKING:

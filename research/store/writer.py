@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from research.records import Records
 from research.store.folder import Folder
+from research.store.records import Records
 
 SEGMENT_BYTES = 2**26  # Measurements are saved once this much is waiting,
 SAVE_SECONDS = 120  # or this long has passed.

@@ -15,7 +15,7 @@ from rich.table import Table
 from research.errors import explain
 
 if TYPE_CHECKING:
-    from research.sweep import Job, Sweep
+    from research.training.sweep import Job, Sweep
 
 LINE_SECONDS = 30
 

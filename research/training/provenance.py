@@ -34,7 +34,7 @@ def provenance(devices: Sequence[Any], from_step: int) -> dict[str, Any]:
 @functools.cache
 def source_digest() -> str:
     """Of the package's own code that computes a run's numbers."""
-    package = Path(__file__).parent
+    package = Path(__file__).parent.parent
     files = sorted(path for name in NUMERICAL.split() for path in package.glob(f"{name}.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
@@ -48,7 +48,7 @@ def _versions() -> dict[str, str]:
 @functools.cache
 def _commit() -> str | None:
     """Of this package's checkout, if it runs from one."""
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     if not (root / ".git").exists():
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

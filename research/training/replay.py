@@ -12,16 +12,16 @@ from jaxtyping import PyTree, Scalar
 from research.config import RECORDED, SURFACE_OPTIONS, ProbeOptions, full_path
 from research.errors import InputError, lookup, unknown
 from research.measurements import PROBES
-from research.plan import Planner
 from research.probes.surface import Surface, loss_surface
 from research.probes.trajectory_plane import trajectory_plane
-from research.programs import Programs, batch_source
-from research.records import Track
 from research.registry import code_digest
-from research.step import DIRECTIONS, NOISE, Batch, Step
+from research.store.records import Track
 from research.store.runs import Run
 from research.store.trajectory import Trajectory
-from research.train import Trainer
+from research.training.plan import Planner
+from research.training.programs import Programs, batch_source
+from research.training.step import DIRECTIONS, NOISE, Batch, Step
+from research.training.trainer import Trainer
 
 Results = dict[str, tuple[tuple[str, ...], Any]]  # Each result's axes and values.
 

@@ -13,9 +13,9 @@ import tensorflow_datasets as tfds
 from research.data.arrays import from_arrays
 from research.data.dataset import Dataset
 from research.data.npz import DAMAGE
-from research.data.tfds_decode import decode
-from research.data.tfds_names import Name
-from research.data.tfds_prepare import prepared_folder
+from research.data.tfds.decode import decode
+from research.data.tfds.names import Name
+from research.data.tfds.prepare import prepared_folder
 from research.errors import InputError
 
 DECODER_VERSION = 1  # raise it when `decode` changes its result, so that kept arrays are not used

@@ -6,11 +6,11 @@ from typing import Any
 import optax
 from jaxtyping import PyTree, Scalar
 
-from research.afterwards import Replay
 from research.diagnosis.diagnose import diagnose
 from research.optimizers import make_optimizer
-from research.probes.layers import Layers
-from research.step import Forward, Step
+from research.tracing.layers import Layers
+from research.training.replay import Replay
+from research.training.step import Forward, Step
 
 MOST_MULTIPLICATIONS = 10**9  # A batch is cut to fit, since every layer's output is kept for it.
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from research import terminal
 from research.config import SURFACE_OPTIONS
 from research.errors import InputError
-from research.provenance import source_digest
+from research.launching import terminal
+from research.launching.studies import Overrides, StudyFile, open_studies
 from research.report import Section, summary_table, write_report
 from research.store import workdir as store
 from research.store.folder import exclusive
-from research.studies import Overrides, StudyFile, open_studies
+from research.training.provenance import source_digest
 
 NO_OVERRIDES = Overrides({}, {})
 

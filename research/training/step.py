@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar
 
 from research.config import RunConfig
-from research.convolutions import fast_convolutions
+from research.cpu.convolutions import fast_convolutions
 from research.data.batches import Split, augment, scale_inputs
 from research.losses import LOSSES, Criterion
 from research.models.architecture import LayerSpec
@@ -19,7 +19,7 @@ from research.models.build import BuiltIn
 from research.models.network import Tap, untapped
 from research.models.own import OwnModel
 from research.optimizers import make_optimizer, rate_multiple
-from research.probes.layers import Layers
+from research.tracing.layers import Layers
 
 Batch = tuple[Array, Array]  # Scaled inputs, and (example, output) targets.
 Number = int | Array  # Of a step.

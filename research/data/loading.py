@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from research.data import official, small, tfds_names
+from research.data import official, small
 from research.data.dataset import Dataset
 from research.data.npz import read_npz
+from research.data.tfds import names as tfds_names
 from research.errors import InputError
 
 # A loader takes the data directory, which it is free to ignore.
@@ -38,7 +39,7 @@ def load(
         return read_npz(Path(name).expanduser(), regression=regression)
     data_dir = Path(data_dir or default_data_dir()).expanduser()
     if name not in DATASETS and (parsed := tfds_names.parse(name)):
-        from research.data.tfds_sets import read_tfds  # other names need not wait for TFDS
+        from research.data.tfds.sets import read_tfds  # other names need not wait for TFDS
 
         return read_tfds(name, parsed, data_dir)
     dataset = DATASETS[name](data_dir)

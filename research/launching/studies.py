@@ -12,7 +12,7 @@ from typing import Any
 from research.config import RunConfig, Scale, check_run_count, full_path
 from research.errors import InputError, blamed_on, unknown
 
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds both folders inside the package; a checkout has them beside it.
 _HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 

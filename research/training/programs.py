@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from research.cpu.narrow import examples_last
 from research.data.batches import Split
 from research.measurements import PROBES
-from research.probes.narrow import examples_last
-from research.step import AUGMENTATION, Batch, Member, Number, State, Step, Task
+from research.training.step import AUGMENTATION, Batch, Member, Number, State, Step, Task
 
 BLOCK = 500  # The most steps in one call.
 TRACED_STEPS = 24  # The same, where the call keeps every state.

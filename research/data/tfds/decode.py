@@ -9,7 +9,7 @@ import tensorflow_datasets as tfds
 from PIL import Image, ImageOps
 
 from research.data.dataset import check_size
-from research.data.tfds_records import image_and_label, labelled_examples
+from research.data.tfds.examples import image_and_label, labelled_examples
 from research.errors import InputError
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
 
-from research.probes.graph import CALLS, Graph, Node, Value
+from research.tracing.graph import CALLS, Graph, Node, Value
 
 SUMS = frozenset({"add", "add_any", "sub"})
 COPIES = frozenset({"convert_element_type", "copy", "copy_p", "name", "neg", "sharding_constraint"})

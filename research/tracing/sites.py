@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from research.probes.chunks import is_traced
-from research.probes.graph import Graph, Node, Value
-from research.probes.paths import COPIES, RESHAPES, SUMS, Activation, Paths, Units
+from research.tracing.graph import Graph, Node, Value
+from research.tracing.paths import COPIES, RESHAPES, SUMS, Activation, Paths, Units
 
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "gather"})
 SCALINGS = frozenset({"mul", "div"})

@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
-from research.convolution_algorithms import (
+from research.cpu.convolution_algorithms import (
     FEW_CHANNELS,
     MOST_COPIES,
     SAME_3X3,
@@ -27,7 +27,7 @@ from research.convolution_algorithms import (
     suits_winograd,
     winograd,
 )
-from research.pooling import max_pool
+from research.cpu.pooling import max_pool
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -13,19 +13,19 @@ from typing import Any
 import jax
 from rich.filesize import decimal
 
-from research import reporting, terminal
-from research.afterwards import Replay
 from research.config import SURFACE_OPTIONS, RunConfig, Scale
 from research.data import default_data_dir
 from research.errors import InputError
-from research.findings import store_findings
-from research.hosts import Hosts
-from research.plan import Planner
+from research.launching import reporting, terminal
+from research.launching.findings import store_findings
+from research.launching.studies import Overrides, StudyFile
 from research.report import Run, Runs, arms
 from research.store import workdir as store
 from research.store.folder import exclusive
-from research.studies import Overrides, StudyFile
-from research.sweep import Sweep, disk_bytes
+from research.training.hosts import Hosts
+from research.training.plan import Planner
+from research.training.replay import Replay
+from research.training.sweep import Sweep, disk_bytes
 
 Studies = Sequence[tuple[StudyFile, list[RunConfig]]]
 INTERRUPTED = 130

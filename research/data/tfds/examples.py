@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow_datasets as tfds
 
-from research import tfrecord
+from research.data import tfrecord
 from research.errors import InputError
 
 

@@ -13,8 +13,8 @@ from filelock import FileLock
 
 from research.data.dataset import check_size
 from research.data.download import NetworkError, connect
-from research.data.tfds_names import Name, catalogue
-from research.data.tfds_records import image_and_label
+from research.data.tfds.examples import image_and_label
+from research.data.tfds.names import Name, catalogue
 from research.errors import InputError, unknown
 
 BuilderClass = type[tfds.core.DatasetBuilder]

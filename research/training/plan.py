@@ -21,10 +21,10 @@ from research.models.architecture import layer_specs
 from research.models.build import BuiltIn
 from research.models.norms import NORMS
 from research.models.own import OwnModel
-from research.parts import check_names, parts_digest, users_parts
-from research.step import Task
 from research.store.folder import identity
 from research.store.runs import DataFacts
+from research.training.parts import check_names, parts_digest, users_parts
+from research.training.step import Task
 
 MOST_PARAMETERS = 2 * 10**9  # Arrays are indexed in 32 bits.
 

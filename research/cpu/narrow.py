@@ -11,8 +11,8 @@ from jaxtyping import Array, PyTree
 
 from research.objective import Inputs
 from research.probes.common import Loss, bind_fast
-from research.probes.graph import evaluate
-from research.probes.paths import ELEMENTWISE
+from research.tracing.graph import evaluate
+from research.tracing.paths import ELEMENTWISE
 
 # A sharding names the axes, so it cannot be applied to the transpose.
 _ANY_LAYOUT = ELEMENTWISE - {"sharding_constraint"}

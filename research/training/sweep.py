@@ -21,15 +21,15 @@ from rich.filesize import decimal
 
 from research.config import RunConfig, check_run_count, varying
 from research.errors import InputError, explain, is_out_of_room
-from research.parts import users_parts
-from research.plan import PlannedRun, Planner
-from research.programs import Programs
-from research.provenance import provenance
 from research.store import workdir as store
 from research.store.folder import MANIFEST, Folder, exclusive
 from research.store.runs import Runs
 from research.store.writer import Writer
-from research.train import Trainer
+from research.training.parts import users_parts
+from research.training.plan import PlannedRun, Planner
+from research.training.programs import Programs
+from research.training.provenance import provenance
+from research.training.trainer import Trainer
 
 MOST_MEMBERS = 64  # Seeds of a tiny net that train as one.
 # On CPU, two smaller runs at once hide each other's compilation and serial stretches.

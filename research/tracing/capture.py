@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree, Scalar
 
-from research.convolutions import fast_convolutions
+from research.cpu.convolutions import fast_convolutions
 from research.probes.common import Loss, Model, bind, map_alike, probe
-from research.probes.graph import Graph, Value, run, trace
 from research.probes.layer_stats import HISTOGRAM_BINS, ActivationStats, activation_stats
-from research.probes.layers import Groups, Layers, layer_groups, stated_groups
-from research.probes.paths import Activation, Units
-from research.probes.sites import Layout, find_sites
+from research.tracing.graph import Graph, Value, run, trace
+from research.tracing.layers import Groups, Layers, layer_groups, stated_groups
+from research.tracing.paths import Activation, Units
+from research.tracing.sites import Layout, find_sites
 
 
 class Signals(NamedTuple):

@@ -14,10 +14,10 @@ from jaxtyping import PyTree
 from research.config import RunConfig
 from research.data.batches import Split, batch_indices
 from research.measurements import PROBES
-from research.probes.layers import leaf_paths
-from research.programs import BLOCK, TRACED_STEPS, Feed, Programs
-from research.records import OPTIMIZER, WEIGHTS, Records
-from research.step import Member, State
+from research.store.records import OPTIMIZER, WEIGHTS, Records
+from research.tracing.layers import leaf_paths
+from research.training.programs import BLOCK, TRACED_STEPS, Feed, Programs
+from research.training.step import Member, State
 
 CHUNK_SECONDS = 4.0  # Long enough to hide the cost of a call, short enough to answer Ctrl-C.
 MOST_TRACED_BYTES = 2**22

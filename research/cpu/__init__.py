@@ -1,0 +1,1 @@
+"""Rewrites that exist only for speed on CPU."""

@@ -1,0 +1,1 @@
+"""A launch from flags to report: study files, progress and the summary."""

@@ -1,0 +1,1 @@
+"""Traced programs, the one graph of their operations, and what is read from it."""
