@@ -2,16 +2,12 @@
 
 import pandas as pd
 from matplotlib.figure import Figure
+from research.analysis.batchnorm import claims, draw, figures, measures, tables
+from research.analysis.batchnorm.arms import LP, PAIR, at_low_rate, layers_like, present
+from research.analysis.batchnorm.claims import judged_beside
+from research.analysis.batchnorm.tables import Reference
 
 from research.report import Run, Runs, Study, page
-from research.report import batchnorm_claims as claims
-from research.report import batchnorm_figures as figures
-from research.report import batchnorm_measures as measures
-from research.report import batchnorm_panels as draw
-from research.report import batchnorm_tables as tables
-from research.report.batchnorm_arms import LP, PAIR, at_low_rate, layers_like, present
-from research.report.batchnorm_claims import judged_beside
-from research.report.batchnorm_tables import Reference
 
 study = Study(
     title="BatchNorm in a deep linear network",

@@ -4,14 +4,8 @@ import itertools
 
 import pandas as pd
 from matplotlib.figure import Figure
-
-from research.report import Runs, Study, legend, page, panels
-from research.report import batchnorm_claims as claims
-from research.report import batchnorm_figures as figures
-from research.report import batchnorm_measures as measures
-from research.report import batchnorm_panels as draw
-from research.report import batchnorm_tables as tables
-from research.report.batchnorm_arms import (
+from research.analysis.batchnorm import claims, draw, figures, measures, tables
+from research.analysis.batchnorm.arms import (
     LP,
     NOISY,
     PAIR,
@@ -22,8 +16,10 @@ from research.report.batchnorm_arms import (
     present,
     rates,
 )
-from research.report.batchnorm_claims import judged_beside
-from research.report.batchnorm_tables import Reference
+from research.analysis.batchnorm.claims import judged_beside
+from research.analysis.batchnorm.tables import Reference
+
+from research.report import Runs, Study, legend, page, panels
 
 study = Study(
     title="BatchNorm in a VGG",

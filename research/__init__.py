@@ -1,9 +1,15 @@
 """dynamics-lab: why a neural network trains, or doesn't."""
 
 import importlib
+from pathlib import Path
 from typing import Any
 
 __version__ = "0.2.0"
+
+# A wheel has analysis/ and configs/ inside the package, and a checkout has them beside it. Either
+# way they are `research.analysis` and `research.configs`, and never hide the user's own folders.
+if not Path(__file__).with_name("configs").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
 
 # Each name's module is imported on first use: reading runs needs no JAX, and --help needs nothing.
 _HOMES = {

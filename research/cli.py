@@ -45,6 +45,7 @@ def define_flags() -> flags.FlagValues:
     return values
 
 
+@studies.import_path_restored()
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
     try:

@@ -5,16 +5,13 @@ import math
 import numpy as np
 import pytest
 import xarray as xr
+from research.analysis import batchnorm_dln
+from research.analysis.batchnorm import claims, figures, measures, tables
+from research.analysis.batchnorm.arms import layers_like, main_rate
 
-from analysis import batchnorm_dln
 from research.config import RunConfig
 from research.errors import MissingRuns
 from research.report import Run, Runs
-from research.report import batchnorm_claims as claims
-from research.report import batchnorm_figures as figures
-from research.report import batchnorm_measures as measures
-from research.report import batchnorm_tables as tables
-from research.report.batchnorm_arms import layers_like, main_rate
 from research.report.points import points
 from research.store.runs import DataFacts
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from research.analysis import init_activation, landscape, xor_depth, zero_init
 
-from analysis import init_activation, landscape, xor_depth, zero_init
 from research.errors import MissingRuns
 from research.report import (
     Runs,

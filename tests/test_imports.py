@@ -61,7 +61,7 @@ def test_imports_run_one_way():
 
 
 def test_analyses_and_reports_never_train():
-    for path in [*ROOT.glob("analysis/*.py"), *ROOT.glob("research/report/*.py")]:
+    for path in [*ROOT.glob("analysis/**/*.py"), *ROOT.glob("research/report/*.py")]:
         assert not parts_used(path) & {"training", "launching"}, path
 
 

@@ -1,10 +1,11 @@
 """Finds a study's files, and applies the user's overrides to its runs."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -80,10 +81,24 @@ def open_studies(config: str) -> list[StudyFile]:
     path = find(config)
     if path.parent != _HOME / "configs":
         # As for a script, it may import its neighbours; and those of its `configs` folder.
-        sys.path[:0] = map(str, path.parents[: 1 + (path.parent.name == "configs")])
+        folders = path.parents[: 2 if path.parent.name == "configs" else 1]
+        sys.path[:] = dict.fromkeys([*map(str, folders), *sys.path])
     study = StudyFile(path, _import(path))
     names = getattr(study.module, "STUDIES", None)
     return [study] if names is None else [s for name in names for s in open_studies(name)]
+
+
+@contextlib.contextmanager
+def import_path_restored() -> Iterator[None]:
+    """Takes the studies' folders off `sys.path` at the end of a launch.
+
+    They must stay until then, since a model may import a neighbour only when it is built.
+    """
+    before = list(sys.path)
+    try:
+        yield
+    finally:
+        sys.path[:] = before
 
 
 def _import(path: Path) -> ModuleType:

@@ -10,9 +10,14 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
-from research.report import batchnorm_measures as measures
-from research.report import batchnorm_panels as draw
-from research.report.batchnorm_arms import (
+from research.report.grouping import with_outcome
+from research.report.parts import guide, over_layers
+from research.report.points import record
+from research.report.style import legend, log_scale, note, page, panels
+from research.store.runs import Runs
+
+from . import draw, measures
+from .arms import (
     LP,
     NAMES,
     PAIR,
@@ -22,13 +27,8 @@ from research.report.batchnorm_arms import (
     present,
     rates_from_main,
 )
-from research.report.grouping import with_outcome
-from research.report.parts import guide, over_layers
-from research.report.points import record
-from research.report.style import legend, log_scale, note, page, panels
-from research.store.runs import Runs
 
-MOST_DOTS = 1500
+MAX_DOTS = 1500
 DRIFT_CAPTION = (
     "How a layer's gradient changes when only the layers before it take their update. With no "
     "drift, the L2 difference is 0 and the cosine 1. Where a gradient is exactly zero the cosine "
@@ -141,7 +141,7 @@ def identity(runs: Runs) -> Figure:
     x, y = (run.series(f"norm_gradient/{side}").values for side in ("predicted", "measured"))
     shown = (x > 0) & (y > 0) & np.isfinite(x + y)
     if shown.any():
-        every = -(-int(shown.sum()) // MOST_DOTS)
+        every = -(-int(shown.sum()) // MAX_DOTS)
         x, y = x[shown][::every], y[shown][::every]
         sides.plot(x, y, ".", color=draw.COLOUR["batch"], markersize=3, label="_units")
         ends = [x.min(), x.max()]

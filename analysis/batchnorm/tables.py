@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 
 from research.errors import MissingRuns
-from research.report import batchnorm_measures as measures
-from research.report.batchnorm_arms import LP, NAMES, PAIR, rates
-from research.report.batchnorm_measures import Statistic
 from research.report.evidence import per_seed
 from research.report.grouping import NOT_CONVERGED, failures, with_outcome
 from research.store.runs import Runs
+
+from . import measures
+from .arms import LP, NAMES, PAIR, rates
+from .measures import Statistic
 
 
 class Reference(NamedTuple):

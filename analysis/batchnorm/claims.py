@@ -6,26 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from research.report import batchnorm_measures as measures
-from research.report.batchnorm_arms import (
-    NAMES,
-    PAIR,
-    arm,
-    at_low_rate,
-    main_rate,
-    rates,
-    rates_from_main,
-)
-from research.report.batchnorm_measures import (
-    CLEAR_GAIN,
-    FAR_MORE,
-    IDENTITY_ERROR,
-    NEAR_WORST,
-    SIMILAR,
-    SIMILAR_ACCURACY,
-    SIMILAR_COSINE,
-    Statistic,
-)
 from research.report.evidence import (
     Evidence,
     all_of,
@@ -40,6 +20,27 @@ from research.report.evidence import (
 from research.report.grouping import with_outcome
 from research.report.study import Analysis, Study
 from research.store.runs import CHANCE_MARGIN, Runs
+
+from . import measures
+from .arms import (
+    NAMES,
+    PAIR,
+    arm,
+    at_low_rate,
+    main_rate,
+    rates,
+    rates_from_main,
+)
+from .measures import (
+    CLEAR_GAIN,
+    FAR_MORE,
+    IDENTITY_ERROR,
+    NEAR_WORST,
+    SIMILAR,
+    SIMILAR_ACCURACY,
+    SIMILAR_COSINE,
+    Statistic,
+)
 
 PAPER = "Santurkar et al. (2018)"
 OBJECTION = "Cohen et al. (2021)"

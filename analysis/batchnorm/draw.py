@@ -10,13 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
-from research.report import batchnorm_measures as measures
-from research.report.batchnorm_arms import NAMES, first_seed
 from research.report.grouping import NOT_CONVERGED, failures, with_outcome
 from research.report.parts import Measure, bands, ridge
 from research.report.points import record
 from research.report.style import colours, log_scale, note, page
 from research.store.runs import Run, Runs
+
+from . import measures
+from .arms import NAMES, first_seed
 
 Arms = Mapping[str, Runs]  # By norm.
 COLOUR = colours(NAMES)
