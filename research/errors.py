@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import errno
-import re
+import inspect
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -45,16 +45,15 @@ def is_users_file(file: str | None) -> bool:
     return not installed and not any(map(Path(file).is_relative_to, _LIBRARIES))
 
 
-def call_users(function: Callable[..., T], expected: str, /, *args: Any, **kwargs: Any) -> T:
-    """`expected` says how it is called, in case its signature is another."""
+def check_call(function: Callable[..., Any], expected: str, /, *args: Any, **kwargs: Any) -> None:
+    """Refuses a user's function that does not take these arguments. `expected` says what must."""
     try:
-        return function(*args, **kwargs)
+        inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
     except TypeError as error:
-        if re.search(r"\(\) (takes .* positional|missing \d+ required)", str(error)) and not any(
-            is_users_file(frame.filename) for frame in traceback.extract_tb(error.__traceback__)
-        ):
-            raise InputError(f"{error}. {expected}") from None
-        raise
+        name = getattr(function, "__name__", "The function")
+        raise InputError(f"{name}() cannot be called: {error}. {expected}") from None
+    except ValueError:  # A function written in C may have no signature.
+        pass
 
 
 def is_out_of_room(error: BaseException) -> bool:

@@ -1,10 +1,10 @@
-"""A user's model and loss, as a pure function of the trainable arrays.
+"""The one model adapter: any model and loss, as a pure function of the trainable arrays.
 
 A model is an NNX module, a bound Linen module, Linen's variables, or any pytree of arrays.
 """
 
-import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +14,17 @@ import numpy as np
 from flax import linen, nnx
 from jaxtyping import PyTree, Scalar
 
-from research.errors import InputError, call_users
+from research.errors import InputError, check_call
+from research.tracing.program import Code, Program, trace
 
 _CALL = (
     "The loss is called as loss(model, batch) given batch=, and else as loss(model). For more "
     "arguments, pass a tuple as the batch, with lambda model, batch: loss(model, *batch)."
 )
-
+_WHOLE_STATE = (
+    "The loss was given the whole train state. If it takes only the parameters, pass state.params "
+    'as the model, or {"params": state.params} if it takes Linen\'s variables.'
+)
 _LINEN_KEYS = "random keys"  # Where they travel among the collections.
 
 
@@ -28,20 +32,43 @@ class Inputs(NamedTuple):
     """Every array that a pure loss reads besides the parameters."""
 
     examples: list[Any]  # The batch's leaves, with None for those that are not arrays.
-    state: list[Any]  # The model's leaves, with None for those that are trained or not arrays.
+    state: dict[str, Any]  # The model's other arrays, such as running statistics and keys.
+    constants: Sequence[Any]  # The arrays that the loss closes over.
+
+
+@dataclasses.dataclass(frozen=True)
+class PureLoss:
+    """Equal to another when both trace to the same program, so it can be a static argument."""
+
+    code: Code
+
+    def __call__(self, params: PyTree, batch: Inputs) -> Scalar:
+        """The loss, for a batch of the shapes that it was traced for."""
+        return Program(self.code, batch.constants)(params, batch.examples, batch.state)
 
 
 class Objective(NamedTuple):
-    loss: "PureLoss"
-    params: PyTree
+    """What the probes work on."""
+
+    loss: PureLoss
+    params: PyTree  # The trainable arrays.
     batch: Inputs
+
+
+class Parts(NamedTuple):
+    """A model, taken apart."""
+
+    params: PyTree  # The trainable arrays, as nested dicts. A pytree of nothing else is itself.
+    state: dict[str, Any]  # Its other arrays, by path.
+    rebuild: Callable[[PyTree, Mapping[str, Any]], Any]  # Makes a new model from the two.
 
 
 def pure(loss: Callable[..., Any], model: Any, batch: Any = None) -> Objective:
     """`loss(model, batch)`, or `loss(model)` with no batch, as `result.loss(params, batch)`.
 
-    Running statistics and random streams travel in the result's batch. Each evaluation rebuilds
-    the model from them, so it draws the same noise and never writes to `model`.
+    The loss is traced at every call, so it never reads a stale global. Running statistics and
+    random streams travel in the result's batch. Each evaluation therefore draws the same noise,
+    and never writes to `model`.
 
     >>> objective = pure(lambda m, x: m["w"] * x ** m["n"], {"w": 2.0, "n": 2}, 3.0)
     >>> objective.params, float(objective.loss({"w": 1.0}, objective.batch))
@@ -53,18 +80,54 @@ def pure(loss: Callable[..., Any], model: Any, batch: Any = None) -> Objective:
         raise InputError(
             f"The first argument must be a function loss(model, batch), not {type(loss).__name__}."
         )
-    params, state, blueprint = _take_apart(model)
+    params, state, rebuild = take_apart(model)
     leaves, structure = jax.tree.flatten(batch)
     # As in `jax.jit`, numbers are traced, so a new value needs no new program. Flags are not.
-    traced = [_is_array(leaf) or type(leaf) in (int, float) for leaf in leaves]
-    layout = None if batch is None else _Layout.of(structure, leaves, traced)
-    inputs = Inputs(_only(leaves, traced), state)
-    return Objective(PureLoss(_Constant(loss), blueprint, layout), params, inputs)
+    examples = [x if _is_array(x) or type(x) in (int, float) else None for x in leaves]
+
+    def evaluate(params: PyTree, examples: list[Any], state: dict[str, Any]) -> Scalar:
+        filled = (leaf if x is None else x for x, leaf in zip(examples, leaves, strict=True))
+        arguments = [rebuild(params, state), *[structure.unflatten(filled)] * (batch is not None)]
+        check_call(loss, _CALL, *arguments)
+        return scalar_loss(loss(*arguments))
+
+    try:
+        program = trace(evaluate, params, examples, state)
+    except Exception as error:
+        if _is_train_state(model):
+            error.add_note(_WHOLE_STATE)
+        raise
+    return Objective(PureLoss(program.code), params, Inputs(examples, state, program.constants))
+
+
+def take_apart(model: Any) -> Parts:
+    """Separates what is trained from the rest. The model itself is left as it is."""
+    tree, assemble = _as_pytree(model)
+    found, structure = jax.tree.flatten_with_path(tree)
+    leaves, paths = [leaf for _, leaf in found], _trainable_paths(tree)
+    if not paths:
+        raise InputError(
+            f"The model, of type {type(model).__name__}, has no floating-point parameters. "
+            "Pass an NNX module, a bound Linen module or a pytree of arrays."
+        )
+    # Both trees hold, in place of each array, its index among the leaves.
+    is_plain = tree is model and len(paths) == len(leaves) and not _has_collections(tree)
+    trained = structure.unflatten(range(len(leaves))) if is_plain else _nest(paths)
+    others = {
+        path_name(keys): i for i, (keys, x) in enumerate(found) if i not in paths and _is_array(x)
+    }
+
+    def rebuild(params: PyTree, state: Mapping[str, Any]) -> Any:
+        new = dict(zip(jax.tree.leaves(trained), jax.tree.leaves(params), strict=True))
+        new |= {others[path]: value for path, value in state.items()}
+        return assemble(structure.unflatten(new.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    return Parts(*jax.tree.map(leaves.__getitem__, (trained, others)), rebuild)
 
 
 def parameters(model: Any) -> PyTree:
     """The trainable arrays, as nested dicts. A pytree that holds nothing else is itself."""
-    return _take_apart(model)[0]
+    return take_apart(model).params
 
 
 def parameters_of_other(model: Any, other: Any) -> PyTree:
@@ -97,52 +160,8 @@ def _parameter_objects(model: Any) -> set[int]:
     return {id(node) for node in nodes if isinstance(node, nnx.Param)}
 
 
-@dataclasses.dataclass(frozen=True)
-class PureLoss:
-    """Equal to another when both trace to the same program, so it can be a static argument."""
-
-    function: "_Constant"
-    blueprint: "_Blueprint"
-    batch_layout: "_Layout | None"
-
-    def __call__(self, params: PyTree, batch: Inputs) -> Scalar:
-        data = [] if self.batch_layout is None else [self.batch_layout.fill(batch.examples)]
-        function, model = self.function.value, self.model(params, batch)
-        try:
-            result = call_users(function, _CALL, model, *data)
-        except Exception as error:
-            if _is_train_state(model) and (part := _part_taken(function, model, data)):
-                raise InputError(
-                    f"The loss fails on the whole {type(model).__name__}, but runs on {part}. "
-                    f"Pass {part} as the model, or read state.params inside the loss."
-                ) from error
-            raise
-        return _scalar(result)
-
-    def model(self, params: PyTree, batch: Inputs) -> Any:
-        """A new model of the user's kind, which holds `params`."""
-        return self.blueprint.build(params, batch.state)
-
-    @property
-    def closes_over_data(self) -> bool:
-        """If so, the data may have changed since the last call, and no program may be kept."""
-        return self.batch_layout is None
-
-
-def _part_taken(loss: Callable[..., Any], state: Any, data: Sequence[Any]) -> str | None:
-    """The part of a train state on which `loss` runs, as the user would write it."""
-    parts = {"state.params": state.params, '{"params": state.params}': {"params": state.params}}
-    if hasattr(state, "batch_stats"):
-        variables = {"params": state.params, "batch_stats": state.batch_stats}
-        parts['{"params": state.params, "batch_stats": state.batch_stats}'] = variables
-    for name, part in parts.items():
-        with contextlib.suppress(Exception):
-            loss(part, *data)
-            return name
-    return None
-
-
-def _scalar(result: Any) -> Scalar:
+def scalar_loss(result: Any) -> Scalar:
+    """The scalar in what a user's loss returned."""
     value = result[0] if isinstance(result, tuple | list) and result else result
     if not (_is_array(value) or isinstance(value, int | float)):
         raise InputError(
@@ -159,109 +178,31 @@ def _scalar(result: Any) -> Scalar:
     return jnp.reshape(value, ())
 
 
-class _Constant:
-    """Any value as part of a cache's key, even a list or a module that holds one."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        try:
-            return hash(self.value)
-        except TypeError:
-            return hash(type(self.value))
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Constant) or type(self.value) is not type(other.value):
-            return False
-        if isinstance(self.value, np.ndarray):
-            return np.array_equal(self.value, other.value)
-        try:
-            return self.value is other.value or bool(self.value == other.value)
-        except (TypeError, ValueError):  # It holds arrays, which have no one truth value.
-            return False
-
-
-class _Layout(NamedTuple):
-    """A pytree without its traced leaves."""
-
-    structure: _Constant
-    constants: tuple[_Constant | None, ...]
-
-    @classmethod
-    def of(cls, structure: Any, leaves: Sequence[Any], traced: Sequence[bool]) -> "_Layout":
-        kept = (None if gone else _Constant(x) for x, gone in zip(leaves, traced, strict=True))
-        return cls(_Constant(structure), tuple(kept))
-
-    def fill(self, leaves: Sequence[Any]) -> PyTree:
-        pairs = zip(leaves, self.constants, strict=True)
-        return self.structure.value.unflatten(x if c is None else c.value for x, c in pairs)
-
-
-class _Blueprint(NamedTuple):
-    layout: _Layout
-    trained: tuple[int, ...]  # Where each leaf of the parameters belongs among the model's.
-    assemble: Callable[..., Any] | None
-    definition: _Constant
-
-    def build(self, params: PyTree, state: Sequence[Any]) -> Any:
-        leaves = list(state)
-        for place, leaf in zip(self.trained, jax.tree.leaves(params), strict=True):
-            leaves[place] = leaf
-        tree = self.layout.fill(leaves)
-        return self.assemble(self.definition.value, tree) if self.assemble else tree
-
-
-def _take_apart(model: Any) -> tuple[PyTree, list[Any], _Blueprint]:
-    tree, assemble, definition = _as_pytree(model)
-    leaves, structure = jax.tree.flatten(tree)
-    paths = _trainable_paths(tree)
-    if not paths:
-        raise InputError(
-            f"The model, of type {type(model).__name__}, has no floating-point parameters. "
-            "Pass an NNX module, a bound Linen module or a pytree of arrays."
-        )
-    if definition is None and len(paths) == len(leaves) and not _has_collections(tree):
-        places = jax.tree.unflatten(structure, range(len(leaves)))
-    else:
-        places = _nest(paths)
-    traced = [i in paths or _is_array(leaf) for i, leaf in enumerate(leaves)]
-    state = _only(leaves, [is_traced and i not in paths for i, is_traced in enumerate(traced)])
-    layout, trained = _Layout.of(structure, leaves, traced), tuple(jax.tree.leaves(places))
-    blueprint = _Blueprint(layout, trained, assemble, _Constant(definition))
-    return jax.tree.map(leaves.__getitem__, places), state, blueprint
-
-
-def _as_pytree(model: Any) -> tuple[PyTree, Callable[..., Any] | None, Any]:
-    """`tree`, `assemble` and `definition`, where assemble(definition, tree) is like `model`."""
+def _as_pytree(model: Any) -> tuple[PyTree, Callable[[PyTree], Any]]:
+    """A pytree of the model's arrays, and the function that makes a model of such a tree."""
     if isinstance(model, linen.Module):
         if model.scope is None:
             raise InputError(
                 "This Linen module holds no parameters. Pass module.bind(variables), "
                 "with rngs= and mutable= as you would give them to apply."
             )
-        module, variables = model.unbind()
+        (module, variables), mutable = model.unbind(), model.scope.mutable
         keys = {name: stream.as_jax_rng() for name, stream in model.scope.rngs.items()}
-        return {**variables, _LINEN_KEYS: keys}, _bind_linen, (module, model.scope.mutable)
+
+        def bind(tree: dict[str, Any]) -> linen.Module:
+            rngs = tree.pop(_LINEN_KEYS)
+            return module.bind(tree, rngs=rngs, mutable=mutable)
+
+        return {**variables, _LINEN_KEYS: keys}, bind
     if any(map(_is_nnx_module, jax.tree.leaves(model, is_leaf=_is_nnx_module))):
         graph, state = nnx.split(model)  # Unlike flattening, this keeps tied weights tied.
-        return state, _merge_nnx, graph
+        return state, functools.partial(nnx.merge, graph, copy=True)
     if _is_train_state(model) and type(getattr(model, "step", None)) is int:
         # A count in a Python int would be a constant, and each step would compile anew.
         model = jax.tree.map_with_path(
             lambda keys, leaf: np.int32(leaf) if path_name(keys) == "step" else leaf, model
         )
-    return model, None, None
-
-
-def _bind_linen(definition: Any, tree: dict[str, Any]) -> linen.Module:
-    module, mutable = definition
-    keys = tree.pop(_LINEN_KEYS)
-    return module.bind(tree, rngs=keys, mutable=mutable)
-
-
-def _merge_nnx(graph: Any, state: Any) -> Any:
-    return nnx.merge(graph, state, copy=True)
+    return model, lambda tree: tree
 
 
 def _is_nnx_module(node: Any) -> bool:
@@ -315,6 +256,7 @@ def plain_keys(keys: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def path_name(keys: Sequence[Any]) -> str:
+    """The same path as text, such as "block/conv/kernel"."""
     return "/".join(map(str, plain_keys(keys)))
 
 
@@ -326,10 +268,6 @@ def _nest(paths: Mapping[int, tuple[Any, ...]]) -> dict[Any, Any]:
             node = node.setdefault(parent, {})
         node[name] = index
     return nested
-
-
-def _only(leaves: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-    return [leaf if keep else None for leaf, keep in zip(leaves, wanted, strict=True)]
 
 
 def _is_array(leaf: Any) -> bool:

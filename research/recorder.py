@@ -142,7 +142,7 @@ class Recorder:
         with _warning_of("diagnosis"):
             self._judge()
         with _warning_of("report"):
-            from research import reporting  # Its libraries take seconds to import.
+            from research.launching import reporting  # Its libraries take seconds to import.
 
             reporting.analyze(self._workdir, patience=PATIENCE_SECONDS)
 

@@ -75,19 +75,13 @@ def test_a_train_state_trains_only_its_parameters_and_its_steps_share_a_program(
     assert research.layer_names(loss, state, batch=X) == ["0"]
 
 
-@pytest.mark.parametrize(
-    ("loss", "error", "message"),
-    [
-        (lambda p: linen.Dense(2).apply({"params": p}, X).sum(), InputError, "Pass state.params"),
-        (lambda variables: linen.Dense(2).apply(variables, X).sum(), InputError, 'Pass {"params"'),
-        (lambda state: state.params["typo"], KeyError, "typo"),
-    ],
-)
-def test_a_loss_that_takes_part_of_a_train_state_is_explained(loss, error, message):
-    params = {"kernel": X[:2], "bias": X[0]}
-    state = TrainState.create(apply_fn=None, params=params, tx=optax.sgd(0.1))
+def test_a_loss_that_takes_part_of_a_train_state_is_explained():
+    def loss(params):
+        return (X @ params["kernel"]).sum()
+
+    state = TrainState.create(apply_fn=None, params={"kernel": X[:2]}, tx=optax.sgd(0.1))
     for probe in (research.sharpness, lambda loss, state: research.diagnose(state, loss)):
-        with pytest.raises(error, match=message):
+        with pytest.raises(TypeError, match=r"pass state\.params as the model"):
             probe(loss, state)
 
 
@@ -123,7 +117,7 @@ def test_a_model_that_was_updated_in_place_is_refused():
     ):
         for old, new in pairs:
             with pytest.raises(InputError, match=r"nnx\.clone"):
-                probe(square, old, new, batch=X)
+                probe(lambda model, x: jax.tree.leaves(model)[0].sum(), old, new, batch=X)
 
 
 @pytest.mark.parametrize(

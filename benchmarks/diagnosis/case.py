@@ -15,7 +15,7 @@ from jax import Array
 from benchmarks.diagnosis.families import CLASSES, Shape, build
 from research.cpu.convolutions import fast_convolutions
 from research.data.small import mnist_5k
-from research.objective import pure
+from research.objective import pure, take_apart
 from research.tracing.layers import leaf_paths
 
 Edit = Callable[[np.ndarray], np.ndarray]
@@ -71,15 +71,15 @@ class Case:
 
     def model(self) -> Any:
         model = build(self.framework, self.shape, self.seed)
-        objective = pure(self.loss, model, self.batch(self.rows()[0]))
-        leaves, structure = jax.tree.flatten(objective.params)
-        paths = leaf_paths(objective.params)
+        params, state, rebuild = take_apart(model)
+        leaves, structure = jax.tree.flatten(params)
+        paths = leaf_paths(params)
         for pattern, edit in self.edits.items():
             if not (matches := fnmatch.filter(paths, pattern)):
                 raise ValueError(f"{self.name}: no parameter matches {pattern!r}.")
             for i in map(paths.index, matches):
                 leaves[i] = jax.numpy.asarray(edit(np.array(leaves[i])).astype(np.float32))
-        return objective.loss.model(jax.tree.unflatten(structure, leaves), objective.batch)
+        return rebuild(jax.tree.unflatten(structure, leaves), state)
 
     def make_optimizer(self) -> optax.GradientTransformation:
         return getattr(optax, self.optimizer)(self.rate)
@@ -100,7 +100,8 @@ class Case:
         for chosen in rows:
             params, state = step(params, state, self.batch(chosen))
         x, y = self.batch(np.arange(TEST_DIGITS))
-        logits = np.asarray(jax.jit(lambda params, x: loss.model(params, inputs)(x))(params, x))
+        rebuild = take_apart(model).rebuild
+        logits = np.asarray(jax.jit(lambda params, x: rebuild(params, inputs.state)(x))(params, x))
         return float(np.mean((logits.argmax(-1) == y) & np.isfinite(logits).all(-1)))
 
 

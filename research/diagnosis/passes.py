@@ -58,7 +58,7 @@ def passes(objective: Objective, layers: Layers | None, many: bool) -> Callable[
         groups = layer_groups(bind(loss, batch), params, layers)
         stated = tuple((name, tuple(leaves)) for name, leaves in groups.items())
     # A loss with no batch may close over other data at the next call, so its program is not kept.
-    quick, optimized = _programs(functools.partial(_measure)) if loss.closes_over_data else _kept()
+    quick, optimized = _kept()
     structure = jax.tree.structure(params)
 
     def at(leaves: Leaves) -> Pass:

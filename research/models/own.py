@@ -12,7 +12,7 @@ from flax import linen, nnx
 from jaxtyping import Array, PyTree
 
 from research.config import ModelConfig
-from research.errors import InputError, call_users
+from research.errors import InputError, check_call
 from research.models.network import Tap, untapped
 from research.registry import Registry
 from research.tracing.layers import layer_groups, leaf_paths
@@ -32,6 +32,7 @@ class OwnModel:
         self.config = _Watched(model)
         builder = MODELS[model.name]
         self._build = functools.partial(builder, self.config, input_shape, outputs, **model.options)
+        check_call(self._build, _CALL, None)
         self._example, key = jnp.zeros((2, *input_shape)), jax.random.key(0)
         # Not under jit: the model may close over arrays that its builder makes.
         self._call, *arrays = self._take_apart(key)
@@ -70,7 +71,7 @@ class OwnModel:
 
     def _take_apart(self, key: Array) -> tuple[Callable[..., Any], PyTree, PyTree]:
         """A function of (params, statistics, x, key), and its first two arguments."""
-        model = call_users(self._build, _CALL, nnx.Rngs(key))
+        model = self._build(nnx.Rngs(key))
         if isinstance(model, nnx.Module):
             graph, *states = nnx.split(model, nnx.Param, nnx.RngState, ...)
             params, streams, statistics = states

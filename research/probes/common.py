@@ -44,7 +44,7 @@ def compiled(piece: Callable[..., Any], loss: PureLoss, *static: str) -> Callabl
     The program is kept for as long as an equal loss is passed, unless that closes over its data,
     which may have changed since the last call.
     """
-    return (_compile if loss.closes_over_data else _compile_once)(piece, loss, static)
+    return _compile_once(piece, loss, static)
 
 
 def _compile(piece: Callable[..., Any], loss: PureLoss, static: tuple[str, ...]) -> Any:
