@@ -22,7 +22,7 @@ FACTS = DataFacts("xor", "digest", "", 4, [2], [0.5, 0.5], 0.69, [])._asdict()
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("store") / "a #1 100% 한글"
+    workdir = tmp_path_factory.mktemp("store") / "[a] #1 100% 한글"
     workdir.mkdir()
     configs = [research.RunConfig(seed=seed) for seed in range(2)]
     folder = Folder.create(workdir / "run", configs, data=FACTS, code_digest="", layers=["layer_1"])

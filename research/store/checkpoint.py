@@ -1,8 +1,9 @@
-"""All that orbax does for us. It takes a second to import, and reading runs needs none of it."""
+"""Writes orbax checkpoints. Orbax takes a second to import, and reading runs needs none of it."""
 
 import asyncio
-import os
+import math
 import shutil
+import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,16 +15,20 @@ import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
 
-from research.errors import OUT_OF_ROOM, InputError
-from research.store.reader import array_key
+from research.errors import InputError
+from research.store.reader import array_key, array_spec
 
-# Small enough that one weight's history reads little else, large enough to compress well.
-_CHUNKING = ocp.SaveArgs(chunk_byte_size=2**20)
-_LONGEST_WAIT_MS = 2**31 - 1  # 24 days.
+# Small enough that one weight's history reads little else, and large enough to compress well.
+MAX_CHUNK_BYTES = 2**20
+MAX_WAIT_MS = 2**31 - 1  # 24 days.
 
 
 def save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """The checkpoint appears whole or not at all."""
+    """Writes the arrays as a checkpoint, which appears at `path` whole or not at all.
+
+    Raises:
+      OSError: With the system's own error number, if the disk or the quota is full.
+    """
     tree = {array_key(name): array for name, array in arrays.items()}
     if len(tree) < len(arrays):
         twins = [name for name in arrays if tree[array_key(name)] is not arrays[name]]
@@ -32,25 +37,23 @@ def save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     # Each host saves its own runs, so none may wait for another.
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     registry = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, _HostArrays()),
+        (np.ndarray, _ArrayHandler()),
         (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but orbax warns without it.
     )
-    handler = ocp.PyTreeCheckpointHandler(
-        use_zarr3=True,
-        use_compression=_compresses(arrays),
-        multiprocessing_options=alone,
-        type_handler_registry=registry,
+    handler = _TreeHandler(
+        use_zarr3=True, multiprocessing_options=alone, type_handler_registry=registry
     )
-    _remove_drafts(path)  # Of a save that was killed, which orbax would warn of.
+    _remove_drafts(path)  # A save that was killed leaves one, which orbax would warn of.
     try:
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            checkpointer.save(path.resolve(), args=ocp.args.PyTreeSave(tree), force=True)
-    except (OSError, ValueError) as error:
-        _remove_drafts(path)
-        for number in OUT_OF_ROOM:  # TensorStore has only ValueError, with the system's words.
-            if os.strerror(number) in str(error):
-                raise OSError(number, os.strerror(number), str(path)) from error
+            checkpointer.save(path.resolve(), args=_Tree(tree), force=True)
+    except ValueError:
+        # TensorStore reports every failure so. Writing as much again gets the system's own error.
+        with tempfile.TemporaryFile(dir=path.parent) as trial:
+            np.savez(trial, *arrays.values())
         raise
+    finally:
+        _remove_drafts(path)
 
 
 def _remove_drafts(path: Path) -> None:
@@ -59,35 +62,61 @@ def _remove_drafts(path: Path) -> None:
 
 
 def wait_for_all_hosts(name: str) -> None:
-    """Orbax has the one public way to a barrier that involves no device."""
+    """Returns once every process has called it with this name.
+
+    It is here because orbax has the only public barrier that involves no device.
+    """
     barrier = ocp.multihost.get_barrier_sync_fn()
     with ThreadPoolExecutor(1) as waiter:  # The main thread stays free to handle signals.
-        waiter.submit(barrier, key=name, timeout_ms=_LONGEST_WAIT_MS).result()
+        waiter.submit(barrier, key=name, timeout_ms=MAX_WAIT_MS).result()
 
 
-class _HostArrays(ocp.type_handlers.NumpyHandler):
-    """Orbax's own handler writes nothing on any host but the first."""
+class _TreeHandler(ocp.PyTreeCheckpointHandler):
+    def finalize(self, directory: Any) -> None:
+        """Does nothing: one host writes the whole checkpoint, so there are no parts to merge."""
+
+
+@ocp.args.register_with_handler(_TreeHandler, for_save=True, for_restore=True)
+class _Tree(ocp.args.PyTreeSave):
+    """Orbax finds a handler by the type of its arguments."""
+
+
+class _ArrayHandler(ocp.type_handlers.NumpyHandler):
+    """Writes NumPy arrays on any host. Orbax's own handler writes them only on the first."""
 
     async def serialize(
         self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None
     ) -> list[Any]:
         together = ts.Transaction(atomic=True)
+        codecs = ["bytes", {"name": "zstd", "configuration": {"level": 3}}]
 
-        async def write(value: np.ndarray, info: Any) -> None:
-            spec = ocp.type_handlers.get_json_tspec_write(
-                info, True, value.shape, value.shape, value.dtype, process_index=0, arg=_CHUNKING
+        async def write(value: np.ndarray, info: Any, compress: bool) -> None:
+            store = await ts.open(
+                array_spec(Path(info.parent_dir), info.name),
+                create=True,
+                dtype=value.dtype,
+                shape=value.shape,
+                chunk_layout=ts.ChunkLayout(chunk_shape=_chunk_shape(value)),
+                codec=ts.CodecSpec({"driver": "zarr3", "codecs": codecs[: 1 + compress]}),
+                context=info.ts_context,
+                transaction=together,
             )
-            store = await ts.open(spec, create=True, context=info.ts_context, transaction=together)
             # The save is over before anything can change the array, so it needs no copy.
             await store.write(value, can_reference_source_data_indefinitely=True)
 
-        await asyncio.gather(*map(write, values, infos))
+        await asyncio.gather(*map(write, values, infos, map(_compresses, values)))
         await together.commit_async()
         return []
 
 
-def _compresses(arrays: Mapping[str, np.ndarray]) -> bool:
+def _chunk_shape(array: np.ndarray) -> list[int]:
+    shape = [max(size, 1) for size in array.shape]
+    while math.prod(shape) * array.itemsize > MAX_CHUNK_BYTES:
+        shape[np.argmax(shape)] = math.ceil(max(shape) / 2)
+    return shape
+
+
+def _compresses(array: np.ndarray) -> bool:
     """Trained weights are mostly noise: compressing them takes long and saves a tenth."""
-    largest = max(arrays.values(), key=lambda array: array.nbytes).reshape(-1)
-    sample = largest[largest.size // 2 :][:4096].tobytes()
+    sample = array.reshape(-1)[array.size // 2 :][:4096].tobytes()
     return len(zlib.compress(sample, 1)) < 0.75 * len(sample)

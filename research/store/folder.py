@@ -1,12 +1,12 @@
-"""One run folder. Seeds that train together share it, as its members.
+"""One run folder. Seeds that train together share it, and each of them is called a member.
 
+A track is one quantity at several steps. A segment holds what the tracks gained between two saves.
 `run.json` is replaced last in every save, and names the segments and the checkpoint that count.
 A reader therefore sees a whole state whenever a writer is at work, or was killed.
 """
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import os
@@ -17,10 +17,11 @@ from typing import Any
 
 import filelock
 import numpy as np
+import tensorstore as ts
 
 from research.config import RunConfig
 from research.errors import InputError
-from research.store import reader as arrays
+from research.store.reader import open_array
 from research.store.records import OPTIMIZER, WEIGHTS, Track
 
 FORMAT_VERSION = 2
@@ -34,6 +35,7 @@ def identity(config: RunConfig, data_digest: str, code_digest: str) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads one of the store's JSON files, and refuses a format that is newer than ours."""
     content = json.loads(path.read_text(encoding="utf-8"))
     if content["format"] > FORMAT_VERSION:
         raise InputError(
@@ -44,6 +46,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Replaces one of the store's JSON files in one step, so that it is never half written."""
     draft = path.with_suffix(".draft")
     with draft.open("w", encoding="utf-8") as file:
         file.write(json.dumps({"format": FORMAT_VERSION, **content}))
@@ -74,14 +77,25 @@ def exclusive(directory: Path, patience: float = 0) -> Iterator[None]:
 
 
 class Folder:
+    """Reads and writes the files of one run folder.
+
+    Attributes:
+      path: The folder.
+      manifest: The content of `run.json`, as it was last read or written.
+      configs: The config of each member.
+    """
+
     def __init__(self, path: Path, manifest: dict[str, Any] | None = None) -> None:
         self.path = path
         self.manifest = manifest or read_json(path / MANIFEST)
         self.configs = [RunConfig.from_dict(fields) for fields in self.manifest["configs"]]
         self._series: dict[str, list[np.ndarray]] = {}
+        # Keeps each segment's index, which every array in it would otherwise read again.
+        self._cache = ts.Context({"cache_pool": {"total_bytes_limit": 2**18}})
 
     @classmethod
     def create(cls, path: Path, configs: Sequence[RunConfig], **facts: Any) -> "Folder":
+        """Starts a folder with nothing measured yet. The `facts` go into its manifest."""
         manifest = {
             "format": FORMAT_VERSION,  # A folder keeps the version that it was created with.
             "configs": [dataclasses.asdict(config) for config in configs],
@@ -115,6 +129,7 @@ class Folder:
                 shutil.rmtree(stale)
 
     def update(self, **changes: Any) -> None:
+        """Changes these keys of the manifest, on disk too."""
         manifest = self.manifest | changes
         write_json(self.path / MANIFEST, manifest)
         self.manifest = manifest
@@ -137,18 +152,19 @@ class Folder:
                 raise OSError(f"{name} is not of the size that was written")
 
     def set_findings(self, member: int, findings: Mapping[int, list[dict[str, str]]]) -> None:
+        """Stores a finished member's findings by step, in place of any that it had."""
         with self._amending():
             by_step = {str(step): found for step, found in findings.items()}
             self.update(findings={**self.manifest.get("findings", {}), str(member): by_step})
 
     def stamp(self, probe: str, member: int) -> str | None:
-        """What `set_for_member` was last given for this probe."""
+        """The options with which this probe was last added to a finished member, if it was."""
         return self.manifest.get("stamps", {}).get(f"{probe}@{member}")
 
     def set_for_member(
         self, probe: str, member: int, stamp: str, tracks: Mapping[str, Track]
     ) -> None:
-        """Saves a probe taken afterwards of one member, in place of any taken so before."""
+        """Adds a probe's results to a finished member, in place of any that were added before."""
 
         def stays(key: str) -> bool:
             return not (key.startswith(f"{probe}/") and key.endswith(f"@{member}"))
@@ -198,10 +214,13 @@ class Folder:
         )
 
     def restore(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        return {name: arrays.read(self.path / self.manifest["checkpoint"], name) for name in names}
+        """Reads these arrays of the state to resume from."""
+        path = self.path / self.manifest["checkpoint"]
+        return {name: np.asarray(open_array(path, name).result()) for name in names}
 
     @property
     def state_tracks(self) -> list[str]:
+        """The tracks that hold weights or the optimizer's state, and so are not series."""
         shared = (key for key in self.manifest["tracks"] if "@" not in key)
         return [key for key in shared if key.startswith((WEIGHTS, OPTIMIZER))]
 
@@ -211,22 +230,15 @@ class Folder:
         found = self.manifest["tracks"].items()
         return {k.removesuffix(own): axes for k, axes in found if k.endswith(own) or "@" not in k}
 
-    @functools.cached_property
-    def _cache(self) -> Any:
-        """A segment that the manifest names never changes."""
-        return arrays.new_cache()
-
-    def open_track(self, key: str, part: str) -> list[Any]:
-        """The "steps" or the "values" of a track in each segment that has it, all unread."""
+    def open_track(self, key: str, part: str) -> ts.TensorStore:
+        """The "steps" or the "values" of a track, joined over all segments and still unread."""
         segments = [name for name, keys in self.manifest["segments"].items() if key in keys]
-        opening = [
-            arrays.open_array(self.path / name, f"{key}/{part}", self._cache) for name in segments
-        ]
-        return [future.result() for future in opening]
+        opening = [open_array(self.path / name, f"{key}/{part}", self._cache) for name in segments]
+        return ts.concat([future.result() for future in opening], axis=0)
 
     def read_track(self, key: str, part: str) -> np.ndarray:
-        reading = [store.read() for store in self.open_track(key, part)]
-        return np.concatenate([future.result() for future in reading])
+        """Reads all the "steps" or all the "values" of a track."""
+        return self.open_track(key, part).read().result()
 
     def series(self, key: str, member: int) -> tuple[np.ndarray, np.ndarray]:
         """One member's steps in order, and its (step, value) values."""

@@ -10,10 +10,16 @@ OPTIMIZER = "optimizer/"
 
 
 class Track(NamedTuple):
-    """One quantity at several steps, for all the runs that train together."""
+    """One quantity at several steps, for all the runs that train together.
+
+    Attributes:
+      steps: The training steps at which it was measured.
+      values: Its values, with the axes (step, member, *dims).
+      dims: The names of the quantity's own axes, such as "layer".
+    """
 
     steps: np.ndarray
-    values: np.ndarray  # (step, member, *dims)
+    values: np.ndarray
     dims: tuple[str, ...]
 
 
@@ -21,7 +27,7 @@ class Records:
     """Keeps measurements where they are, so that adding one never waits for the device."""
 
     def __init__(self) -> None:
-        self.nbytes = 0
+        self.nbytes = 0  # The size of all that has been added.
         self._entries: dict[str, list[tuple[Any, Any]]] = {}
         self._dims: dict[str, tuple[str, ...]] = {}
 

@@ -22,17 +22,30 @@ _IN_EVALUATION_MODE = ("test/", "surface/")
 
 
 class DataFacts(NamedTuple):
-    name: str
-    digest: str
-    credit: str
-    examples: int  # 0 for a recorded loop, whose data is not known.
-    input_shape: list[int]
-    class_frequencies: list[float] | None  # None for regression.
+    """What a run's folder keeps about its data, so that a report needs no data set."""
+
+    name: str  # The data set's name.
+    digest: str  # A hash of its content.
+    credit: str  # Whom to cite for it.
+    examples: int  # The number trained on; 0 for a recorded loop, whose data is not known.
+    input_shape: list[int]  # The shape of one example.
+    class_frequencies: list[float] | None  # Each class's share; None for regression.
     chance_loss: float  # Of the best answer that ignores the input, or a recorded loop's start.
     constant_inputs: list[int]  # Flat positions that are 0 in every example, unscaled.
 
 
 class Run:
+    """One stored run. Its series and weights are read only when they are asked for.
+
+    Attributes:
+      config: The fields that it was trained with.
+      data: Facts about its data.
+      layers: The names of its layers, from the input to the output.
+      path: Its folder.
+      folder: The reader of that folder, which seeds that trained together share.
+      member: This run's position among those seeds.
+    """
+
     def __init__(self, folder: Folder, member: int) -> None:
         self.folder, self.member = folder, member
         self.path: Path = folder.path
@@ -45,6 +58,7 @@ class Run:
 
     @property
     def status(self) -> Literal["finished", "diverged", "unfinished"]:
+        """A run has diverged if its loss stopped being finite."""
         if self._diverged_at is not None:
             return "diverged"
         return "finished" if self.folder.manifest["done"] else "unfinished"
@@ -72,11 +86,13 @@ class Run:
 
     @property
     def series_names(self) -> list[str]:
+        """The names that `series` and `final` accept."""
         state = set(self.folder.state_tracks)
         return [key for key in self.folder.tracks(self.member) if key not in state]
 
     @property
     def weight_names(self) -> list[str]:
+        """The names that `weights` accepts."""
         tracks = self.folder.state_tracks
         return [key.removeprefix(WEIGHTS) for key in tracks if key.startswith(WEIGHTS)]
 
@@ -122,7 +138,7 @@ class Run:
         """A parameter such as "layer_1/kernel" at each saved step, unread until it is indexed."""
         if name not in self.weight_names:
             raise MissingRuns(str(unknown("saved parameter", name, self.weight_names)))
-        return Trajectory(self.folder, WEIGHTS + name, self.member)
+        return Trajectory(self.folder, WEIGHTS + name, self.member, self.step)
 
     @property
     def _diverged_at(self) -> int | None:
@@ -161,7 +177,7 @@ class Runs(Sequence[Run]):
         return f"Runs({len(self)} runs, varying {', '.join(self.varying()) or 'nothing'})"
 
     def where(self, **wanted: Any) -> "Runs":
-        """The runs with these values, as in `where(norm="batch")`. None is `MissingRuns`."""
+        """The runs with these values, as in `where(norm="batch")`, or else `MissingRuns`."""
         found = [run for run in self if all(run.config.get(k) == v for k, v in wanted.items())]
         if not found:
             fields = " and ".join(f"{path}={value}" for path, value in wanted.items())
@@ -178,6 +194,7 @@ class Runs(Sequence[Run]):
         return {value: Runs(runs) for value, runs in groups.items()}
 
     def varying(self) -> list[str]:
+        """The config fields in which these runs differ."""
         return varying(run.config for run in self)
 
     def series(self, name: str) -> "xr.DataArray":

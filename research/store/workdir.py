@@ -18,12 +18,12 @@ LAUNCH = "launch.json"
 class Launched(NamedTuple):
     """One study of a launch."""
 
-    name: str
+    name: str  # The study's name.
     config: str | None  # What --config would name; None for a launch from Python.
-    runs: Sequence[Sequence[Any]]  # The folder and member of each.
-    scale: str
-    overrides: list[str]
-    swept: list[str]
+    runs: Sequence[Sequence[Any]]  # The folder's name and the member of each run.
+    scale: str  # The value of --scale.
+    overrides: list[str]  # Each --set, as it was typed.
+    swept: list[str]  # The fields that --sweep varied.
 
 
 def load(workdir: str | os.PathLike[str], *, latest: bool = False) -> Runs:
@@ -68,6 +68,7 @@ def folders(workdir: Path, to_resume: bool = False) -> Iterator[Folder]:
 
 
 def last_launch(workdir: Path) -> list[Launched]:
+    """The studies of the last launch, or none if the work directory has no sound record of it."""
     path = workdir / LAUNCH
     try:
         return [Launched(**study) for study in read_json(path)["studies"]]
@@ -79,6 +80,7 @@ def last_launch(workdir: Path) -> list[Launched]:
 
 
 def record_launch(workdir: Path, studies: Sequence[Launched]) -> None:
+    """Makes these studies the last launch, and removes the report of the one before."""
     if (workdir / LAUNCH).exists():  # That launch's verdicts would pass for those of this one.
         for name in ("report.html", "claims.json"):
             (workdir / name).unlink(missing_ok=True)

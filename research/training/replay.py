@@ -51,7 +51,7 @@ class Replay(Sequence[Step]):
         splits = planned.source.splits(jax.local_devices()[0])
         self._trainer = Trainer([run.config], Programs(self.task), *splits)
         names = run.folder.state_tracks
-        self._saved = {name: Trajectory(run.folder, name, run.member) for name in names}
+        self._saved = {name: Trajectory(run.folder, name, run.member, run.step) for name in names}
         self.steps = self._saved[names[0]].steps if names else np.zeros(0, int)
 
     def __len__(self) -> int:
