@@ -90,11 +90,8 @@ def use_stand_ins(monkeypatch, port):
     def stand_in(source):
         files = {name: hashlib.md5(data).hexdigest() for name, data in FILES[source.name].items()}
         url = f"http://127.0.0.1:{port}/{source.name}"
-        downloads = tuple(
-            sources.Download(f"{url}/{name}", len(data), hashlib.sha256(data).hexdigest())
-            for name, data in PACKED[source.name].items()
-        )
-        return replace(source, files=files, downloads=downloads)
+        sha256 = tuple(hashlib.sha256(data).hexdigest() for data in PACKED[source.name].values())
+        return replace(source, files=files, url=url, sha256=sha256)
 
     stand_ins = [stand_in(source) for source in sources.SOURCES]
     monkeypatch.setattr(local, "SOURCES", stand_ins)
@@ -276,9 +273,8 @@ def test_urls_and_checksums_are_those_that_tfds_registers():
 
     registered = checksums.get_all_url_infos()
     for source in sources.SOURCES:
-        for file in source.downloads:
-            info = registered[file.url]
-            assert (file.size, file.sha256) == (info.size, info.checksum)
+        for name, sha256 in source.downloads.items():
+            assert sha256 == registered[f"{source.url}/{name}"].checksum
 
 
 @pytest.fixture
@@ -297,7 +293,7 @@ def test_real_mnist(real_data, tmp_path):
 
     shutil.copytree(real_data / "mnist", tmp_path / "FashionMNIST" / "raw")
     assert load("mnist", tmp_path / "FashionMNIST").digest == data.digest
-    assert local.find_files(sources.FASHION_MNIST, tmp_path) is None
+    assert local.find_files(sources.FASHION_MNIST, tmp_path) == {}
 
 
 def test_real_cifar10(real_data):

@@ -11,14 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from research.data.sources import Download, Source
+from research.data.sources import Source
 from research.errors import InputError
 
 if TYPE_CHECKING:
     from requests import Response
 
 CONNECT_SECONDS = 5
-SILENCE_SECONDS = 30  # between bytes, so a slow transfer may take as long as it needs
+SILENCE_SECONDS = 30  # Between bytes, so a slow transfer may take as long as it needs.
 
 
 class NetworkError(Exception):
@@ -26,18 +26,18 @@ class NetworkError(Exception):
 
 
 def download(source: Source, data_dir: Path) -> None:
-    """Put the set's files, under their official names, in a folder of its own in `data_dir`."""
+    """Puts the set's files, under their official names, in a folder of its own in `data_dir`."""
     folder = data_dir / source.name
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Files move into place only when all have passed, so a failure leaves no partial copy.
         with tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as staging:
-            for file in source.downloads:
-                _fetch(file, Path(staging, file.filename))
-            for file in source.downloads:
-                Path(staging, file.filename).replace(folder / file.filename)
+            for name, sha256 in source.downloads.items():
+                _fetch(f"{source.url}/{name}", sha256, Path(staging, name))
+            for name in source.downloads:
+                Path(staging, name).replace(folder / name)
     except NetworkError as failure:
-        urls = " ".join(file.url for file in source.downloads)
+        urls = " ".join(f"{source.url}/{name}" for name in source.downloads)
         raise InputError(
             f"{source.name} is not in {data_dir}, and the download failed: {failure}. Check the "
             f"network and try again, point --data_dir at a copy, or put these in {folder}: {urls}"
@@ -65,18 +65,19 @@ def connect(url: str) -> Iterator["Response"]:
         raise NetworkError(problem) from error
 
 
-def _fetch(file: Download, path: Path) -> None:
+def _fetch(url: str, sha256: str, path: Path) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
     console, checksum = Console(stderr=True), hashlib.sha256()
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
-    with connect(file.url) as response, path.open("wb") as output, progress:
+    with connect(url) as response, path.open("wb") as output, progress:
         if not response.ok:
             raise NetworkError(f"the server answered {response.status_code} {response.reason}")
-        task = progress.add_task(f"Downloading {file.filename}", total=file.size)
+        size = response.raw.length_remaining  # None if the server does not say.
+        task = progress.add_task(f"Downloading {path.name}", total=size)
         for block in response.iter_content(2**16):
             checksum.update(block)
             progress.advance(task, output.write(block))
-    if checksum.hexdigest() != file.sha256:
+    if checksum.hexdigest() != sha256:
         raise NetworkError("a file arrived with the wrong checksum")

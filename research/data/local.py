@@ -15,8 +15,8 @@ from research.errors import InputError
 REPAIR = "Replace it, or remove this copy of the data set to have it downloaded again."
 
 
-def find_files(source: Source, data_dir: Path) -> dict[str, bytes] | None:
-    """The uncompressed files of the first sound copy under `data_dir`; None if there is no copy.
+def find_files(source: Source, data_dir: Path) -> dict[str, bytes]:
+    """The uncompressed files of the first sound copy under `data_dir`; empty if there is no copy.
 
     A damaged copy is an error, not a reason to download: the files are the user's to replace.
     """
@@ -29,18 +29,16 @@ def find_files(source: Source, data_dir: Path) -> dict[str, bytes] | None:
             problems.append(problem)
     if problems:
         raise problems[0]
-    return None
+    return {}
 
 
 def _folders(source: Source, folder: Path, depth: int = 2) -> Iterator[Path]:
     """`folder`, and those below it named after the set, such as torchvision's `MNIST/raw`."""
     yield folder
-    if depth == 0:
-        return
     names = {_plain(name) for name in (source.name, *source.aliases, "raw")}
-    with suppress(OSError):  # it may not exist yet; if it is unreadable, reading it will say so
+    with suppress(OSError):  # It may not exist yet. If it is unreadable, reading it will say so.
         for child in sorted(folder.iterdir()):
-            if _plain(child.name) in names:
+            if depth and _plain(child.name) in names:
                 yield from _folders(source, child, depth - 1)
 
 
@@ -48,7 +46,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[-_ ]", "", name.lower())
 
 
-def _read_copy(source: Source, folder: Path, own: bool) -> dict[str, bytes] | None:
+def _read_copy(source: Source, folder: Path, own: bool) -> dict[str, bytes]:
     """The set's files in one folder. `own` marks the folder that a download would overwrite."""
     files: dict[str, bytes] = {}
     damaged, foreign = [], []
@@ -65,7 +63,7 @@ def _read_copy(source: Source, folder: Path, own: bool) -> dict[str, bytes] | No
             damaged.append((name, f"{path} is truncated or corrupt: its checksum fails. {REPAIR}"))
 
     if not files and not (own and foreign) and (foreign or not damaged):
-        return None  # an empty folder, or another set's
+        return {}  # The folder is empty, or another set's.
     for name, message in foreign + damaged:
         if name not in files:
             raise InputError(message)
@@ -96,7 +94,7 @@ def _read_file(path: Path) -> bytes:
         # Go by the first bytes: some browsers unpack a download and leave its name alone.
         return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
     except (gzip.BadGzipFile, EOFError, zlib.error):
-        return content  # its checksum will fail
+        return content  # Its checksum will fail.
 
 
 def _read_archive(source: Source, path: Path) -> Iterator[tuple[str, Path, bytes]]:

@@ -20,6 +20,7 @@ DAMAGE = (BadZipFile, EOFError, RuntimeError, SyntaxError, TokenError, ValueErro
 
 
 def read_npz(path: Path, *, regression: bool = False) -> Dataset:
+    """Reads `x_train`, `y_train` and, if it has them, `x_test` and `y_test`. It never unpickles."""
     try:
         arrays = _read_arrays(path)
         credit = f"Your own file, {path.name}."
@@ -72,6 +73,6 @@ def _size(archive: ZipFile, member: str) -> int:
 def _read_array(archive: ZipFile, member: str) -> np.ndarray:
     with archive.open(member) as file:
         array = npy.read_array(file, allow_pickle=False)
-        if file.read(1):  # a damaged header can stop the read short of zipfile's CRC check
+        if file.read(1):  # A damaged header can stop the read short of zipfile's CRC check.
             raise BadZipFile(f"{member} is longer than its header says")
     return array

@@ -12,14 +12,17 @@ from research.data.sources import Source
 
 
 def mnist(data_dir: Path) -> Dataset:
+    """70,000 handwritten digits of 28 x 28, downloaded unless `data_dir` has them."""
     return _from_idx(sources.MNIST, data_dir)
 
 
 def fashion_mnist(data_dir: Path) -> Dataset:
+    """70,000 grey pictures of clothes of 28 x 28, downloaded unless `data_dir` has them."""
     return _from_idx(sources.FASHION_MNIST, data_dir)
 
 
 def cifar10(data_dir: Path) -> Dataset:
+    """60,000 colour photographs of 32 x 32, downloaded unless `data_dir` has them."""
     source = sources.CIFAR10
     files = _files(source, data_dir)
     train = _cifar_records(b"".join(files.pop(f"data_batch_{i}.bin") for i in range(1, 6)))
@@ -29,12 +32,9 @@ def cifar10(data_dir: Path) -> Dataset:
 
 def _files(source: Source, data_dir: Path) -> dict[str, bytes]:
     """The content of each file. It has passed its checksum, so decoding need check nothing."""
-    if files := find_files(source, data_dir):
-        return files
-    download(source, data_dir)
-    files = find_files(source, data_dir)
-    assert files, "a download lands where find_files looks"
-    return files
+    if not (files := find_files(source, data_dir)):
+        download(source, data_dir)
+    return files or find_files(source, data_dir)
 
 
 def _from_idx(source: Source, data_dir: Path) -> Dataset:

@@ -13,6 +13,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 def read(path: Path) -> Iterator[bytes]:
+    """Yields each record, and raises `ValueError` at one that is damaged."""
     with path.open("rb") as file:
 
         def read_checked(size: int) -> bytes:
@@ -26,6 +27,7 @@ def read(path: Path) -> Iterator[bytes]:
 
 
 def write(path: Path, records: Iterable[bytes]) -> None:
+    """Writes the records as one file, in place of any that is there."""
     parts = (part for record in records for part in (_LENGTH.pack(len(record)), record))
     path.write_bytes(b"".join(part + _checksum(part) for part in parts))
 

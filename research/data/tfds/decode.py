@@ -1,4 +1,4 @@
-"""A prepared set's records -> arrays of images of one size."""
+"""Decodes a prepared set's records into arrays of images of one size."""
 
 import io
 import itertools
@@ -12,9 +12,9 @@ from research.data.dataset import check_size
 from research.data.tfds.examples import image_and_label, labelled_examples
 from research.errors import InputError
 
-MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels.
 TEST_SPLITS = ("test", "validation", "valid", "val")
-SIZE_SAMPLE = 1000  # TFDS has shuffled the examples
+SIZE_SAMPLE = 1000  # The first images stand for all, since TFDS has shuffled them.
 
 
 def decode(
@@ -22,12 +22,16 @@ def decode(
 ) -> tuple[dict[str, np.ndarray], str]:
     """The arguments of `from_arrays`, and a note of the choices made, for the report."""
     splits = builder.info.splits
-    if "train" not in splits or not _has_labels(builder, "train"):
+
+    def has_labels(split: str) -> bool:
+        return split in splits and any(labelled_examples(builder, split))
+
+    if not has_labels("train"):
         raise InputError(
             f"It has no labelled train split; its splits are {', '.join(splits)}. "
             "Choose another set, or save the arrays that you want in an .npz file."
         )
-    test = next((name for name in TEST_SPLITS if name in splits and _has_labels(builder, name)), "")
+    test = next(filter(has_labels, TEST_SPLITS), "")
     shape, resized = _shape(builder, side)
     count = sum(splits[name].num_examples for name in ("train", test) if name)
     check_size(
@@ -41,16 +45,12 @@ def decode(
     arrays = {"x_train": x, "y_train": y}
     if test:
         x_test, y_test = _decode_split(builder, test, shape)
-        known = np.isin(y_test, y)  # few-shot sets test on classes that training never sees
+        known = np.isin(y_test, y)  # Few-shot sets test on classes that training never sees.
         if known.any():
             arrays |= {"x_test": x_test[known], "y_test": y_test[known]}
             total = splits[test].num_examples
             note += f" Tested on {known.sum():,} of the {total:,} examples of its {test} split."
     return arrays, note
-
-
-def _has_labels(builder: tfds.core.DatasetBuilder, split: str) -> bool:
-    return any(labelled_examples(builder, split))
 
 
 def _shape(builder: tfds.core.DatasetBuilder, side: int | None) -> tuple[tuple[int, ...], bool]:

@@ -32,6 +32,7 @@ def image_and_label(info: tfds.core.DatasetInfo) -> tuple[str, str]:
 
 
 def labelled_examples(builder: tfds.core.DatasetBuilder, split: str) -> Iterator[tuple[bytes, int]]:
+    """Yields the encoded image and the label of each example that has a label."""
     image, label = keys = image_and_label(builder.info)
     wanted = tfds.features.FeaturesDict({key: builder.info.features[key] for key in keys})
     decoders = {key: tfds.decode.SkipDecoding() for key in keys}
@@ -39,7 +40,7 @@ def labelled_examples(builder: tfds.core.DatasetBuilder, split: str) -> Iterator
     for record in _records(builder, split):
         count += 1
         example = wanted.deserialize_example_np(record, decoders=decoders)
-        if example[label] >= 0:  # TFDS gives -1 for a label that is withheld
+        if example[label] >= 0:  # TFDS gives -1 for a label that is withheld.
             yield example[image], example[label]
     if count != expected:
         raise ValueError(f"{split} has {count:,} of its {expected:,} examples")

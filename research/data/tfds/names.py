@@ -10,13 +10,16 @@ GRAMMAR = re.compile(
 
 
 class Name(NamedTuple):
-    set: str
-    config: str | None
-    version: str | None
-    side: int | None  # of the square that images are resized to
+    """The parts of a name. Those that it leaves out are None."""
+
+    set: str  # Such as "emnist".
+    config: str | None  # Such as "letters".
+    version: str | None  # Such as "3.0.1" or "3.*.*".
+    side: int | None  # The side of the square that images are resized to.
 
 
 def parse(text: str) -> Name | None:
+    """Splits a name into its parts, or returns None if it does not have this form."""
     if match := GRAMMAR.fullmatch(text):
         return Name(match[1], match[2], match[3], int(match[4]) if match[4] else None)
     return None

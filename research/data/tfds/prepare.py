@@ -21,6 +21,7 @@ BuilderClass = type[tfds.core.DatasetBuilder]
 
 
 def prepared_folder(name: Name, data_dir: Path) -> Path:
+    """The folder of the newest prepared version. If there is none, it is prepared in `data_dir`."""
     builder_class = tfds.builder_cls(name.set) if name.set in catalogue() else None
     if builder_class and builder_class.BUILDER_CONFIGS and not name.config:
         name = name._replace(config=builder_class.default_builder_config.name)
@@ -43,7 +44,7 @@ def prepared_folder(name: Name, data_dir: Path) -> Path:
         )
     try:
         builder = builder_class(data_dir=data_dir, config=name.config, version=name.version)
-    except AssertionError as error:  # how TFDS refuses a version; it lists those that it has
+    except AssertionError as error:  # So TFDS refuses a version, and lists those that it has.
         raise InputError(str(error)) from error
     image_and_label(builder.info)
     _prepare(builder, data_dir, manual_dir)
@@ -92,7 +93,7 @@ def _prepare(builder: tfds.core.DatasetBuilder, data_dir: Path, manual_dir: Path
             builder.download_and_prepare(file_format="array_record", download_config=config)
     except ImportError:
         raise
-    except Exception as error:  # each set runs code of its own, which may raise anything
+    except Exception as error:  # Each set runs code of its own, which may raise anything.
         raise InputError(
             f"Preparing it in {data_dir} failed: {str(error).rstrip('.')}. Check the network and "
             f"that the folder is writable, or put the set's files in {manual_dir}."
@@ -102,12 +103,12 @@ def _prepare(builder: tfds.core.DatasetBuilder, data_dir: Path, manual_dir: Path
 def _keep_tensorflow_off_gpus() -> None:
     import tensorflow as tf
 
-    with suppress(RuntimeError):  # the user's own code has already started TensorFlow
-        tf.config.set_visible_devices([], "GPU")  # or it takes the memory that JAX needs
+    with suppress(RuntimeError):  # The user's own code has already started TensorFlow.
+        tf.config.set_visible_devices([], "GPU")  # It would take the memory that JAX needs.
 
 
 def _check_reachable(builder: tfds.core.DatasetBuilder, manual_dir: Path) -> None:
-    """Fail in seconds where TFDS would retry for minutes."""
+    """Fails in seconds where TFDS would retry for minutes."""
     files = builder.url_infos or {}
     if any(file.filename and (manual_dir / file.filename).exists() for file in files.values()):
         return

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+from numpy.lib.npyio import NpzFile
 
 from research.data.arrays import from_arrays
 from research.data.dataset import Dataset
@@ -18,10 +19,11 @@ from research.data.tfds.names import Name
 from research.data.tfds.prepare import prepared_folder
 from research.errors import InputError
 
-DECODER_VERSION = 1  # raise it when `decode` changes its result, so that kept arrays are not used
+DECODER_VERSION = 1  # Raise it when `decode` changes its result, to set kept arrays aside.
 
 
 def read_tfds(text: str, name: Name, data_dir: Path) -> Dataset:
+    """Loads the set that the user wrote as `text`, whose parts are `name`."""
     try:
         folder = prepared_folder(name, data_dir)
         arrays, credit = _kept_or_decoded(folder, name, data_dir / "decoded")
@@ -36,12 +38,12 @@ def _kept_or_decoded(folder: Path, name: Name, cache: Path) -> tuple[dict[str, n
     files = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in folder.iterdir()]
     key = hashlib.sha256(repr((DECODER_VERSION, name.side, sorted(files))).encode()).hexdigest()
     path = cache / f"{name.set}-{key[:16]}.npz"
-    with suppress(OSError, KeyError, *DAMAGE), np.load(path, allow_pickle=False) as kept:
+    with suppress(OSError, KeyError, *DAMAGE), path.open("rb") as file, NpzFile(file) as kept:
         return {key: kept[key] for key in kept if key != "credit"}, str(kept["credit"])
 
     arrays, credit = _decoded(folder, name.side)
     contents: dict[str, Any] = {**arrays, "credit": credit}
-    with suppress(OSError):  # the data directory may be read-only
+    with suppress(OSError):  # The data directory may be read-only.
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as staging:
             np.savez(Path(staging, path.name), **contents)
@@ -55,7 +57,7 @@ def _decoded(folder: Path, side: int | None) -> tuple[dict[str, np.ndarray], str
         arrays, note = decode(builder, side)
     except (InputError, ImportError, MemoryError):
         raise
-    except Exception as error:  # TFDS, protobuf, ArrayRecord and Pillow share no base class
+    except Exception as error:  # TFDS, protobuf, ArrayRecord and Pillow share no base class.
         raise InputError(
             f"Cannot read {folder} ({error}). If damaged, remove it to have it prepared again."
         ) from error
