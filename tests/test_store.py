@@ -142,3 +142,23 @@ def test_format_1_opens_and_replays():
     assert run.series("drift/l2").shape == (3, 2) and run.series("step_sweep/beta").shape == (5,)
     after = research.replay(run)[2].new_params()["layer_1"]["kernel"]
     np.testing.assert_allclose(after, run.weights("layer_1/kernel")[3], rtol=1e-5)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_whole_work_directory_opens_with_what_its_own_release_read(version):
+    def listed(steps, values):
+        return {"steps": np.asarray(steps).tolist(), "values": np.asarray(values).tolist()}
+
+    found = {
+        f"{run.path.name[-10:]}:{run.config.seed}": {
+            "status": run.status,
+            "step": run.step,
+            "findings": {str(step): found for step, found in run.findings.items()},
+            "series": {n: listed(run.series(n).step, run.series(n)) for n in run.series_names},
+            "weights": {n: listed(run.weights(n).steps, run.weights(n)) for n in run.weight_names},
+        }
+        for run in research.load(SAMPLES / f"workdir_{version}", latest=True)
+    }
+    expected = json.loads((SAMPLES / f"workdir_{version}.json").read_text())["stored"]
+    assert list(found) == list(expected) and len(found) == 3 * version
+    np.testing.assert_equal(found, expected)
