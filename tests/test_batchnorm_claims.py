@@ -4,83 +4,19 @@ import math
 
 import numpy as np
 import pytest
-import xarray as xr
 from research.analysis import batchnorm_dln
 from research.analysis.batchnorm import claims, figures, measures, tables
 from research.analysis.batchnorm.arms import layers_like, main_rate
 
-from research.config import RunConfig
 from research.errors import MissingRuns
-from research.report import Run, Runs
+from research.report import Runs
 from research.report.points import points
-from research.store.runs import DataFacts
-
-STEPS, SIZES = np.arange(0, 100, 10), np.array([0.5, 1, 2, 4])
-
-
-class Constructed(Run):
-    """A run on a quadratic of the given curvature, whose units drift at a steady pace."""
-
-    status = "finished"  # Hides the property, so that it can be set.
-    data = DataFacts("made up", "", "", 128, [1], [0.5, 0.5], 2.0, [])
-
-    def __init__(self, norm, rate=0.1, seed=0, *, depth=4, status="finished", **knobs):
-        self.config = RunConfig().set(norm=norm, learning_rate=rate, seed=seed)
-        self.layers = [f"layer_{i + 1}" for i in range(depth)]
-        self.status = status
-        self.stored = self.build(rate, **knobs)
-
-    @property
-    def series_names(self):
-        return list(self.stored)
-
-    def build(
-        self,
-        rate,
-        loss=1.0,
-        accuracy=0.8,
-        curvature=20.0,
-        cosine=0.5,
-        difference=1.0,
-        pace=1.0,
-        jump=0.1,
-        growth=1.0,
-        gap=0.0,
-    ):
-        step = xr.DataArray(np.ones(len(STEPS)), {"step": STEPS})
-        size = step * xr.DataArray(rate * SIZES, {"size": SIZES})
-        layer = step * xr.DataArray(np.ones(len(self.layers)), {"layer": self.layers})
-        unit = layer * xr.DataArray([1, 1, np.nan], dims="unit")
-        mean = unit * pace * step.step * (layer * growth ** np.arange(len(self.layers)))
-        return {
-            "train/loss": loss * step,
-            "train/accuracy": accuracy * step,
-            "test/accuracy": accuracy * step,
-            "drift/cosine": cosine * layer,
-            "drift/l2": difference * layer,
-            "step_sweep/step_size": size,
-            "step_sweep/gradient_norm": 3 * step,
-            "step_sweep/loss": loss + 9 * (curvature * size**2 / 2 - size),
-            "step_sweep/gradient_change": 3 * curvature * size,
-            "step_sweep/beta": curvature * step,
-            "activations/unit_mean": mean,
-            "activations/next_unit_mean": mean + jump,
-            "activations/unit_variance": unit,
-            "activations/next_unit_variance": unit,
-            "norm_gradient/predicted": unit,
-            "norm_gradient/measured": unit * (1 + gap),
-        }
-
-    def series(self, name):
-        return self.stored[name]
-
-    def final(self, name):
-        return float(self.series(name)[-1])
+from tests.constructed import Quadratic
 
 
 def against_plain(norm, *seeds, rate=0.1, **plain):
-    runs = [Constructed(norm, rate, seed, **knobs) for seed, knobs in enumerate(seeds)]
-    return runs + [Constructed("none", rate, seed, **plain) for seed in range(len(seeds))]
+    runs = [Quadratic(norm, rate, seed, **knobs) for seed, knobs in enumerate(seeds)]
+    return runs + [Quadratic("none", rate, seed, **plain) for seed in range(len(seeds))]
 
 
 def judge(claim, runs):
@@ -115,7 +51,7 @@ def test_a_claim_holds_fails_or_is_inconclusive(claim, norm, good, bad):
     assert judge(claim, against_plain(norm, bad, bad)).verdict == "fails"
     assert judge(claim, against_plain(norm, good, bad)).verdict == "inconclusive"
     with pytest.raises(MissingRuns, match=norm):
-        judge(claim, [Constructed("none")])
+        judge(claim, [Quadratic("none")])
 
 
 @pytest.mark.parametrize(("growth", "verdict"), [(2, "holds"), (1, "fails"), (0.5, "fails")])
@@ -126,7 +62,7 @@ def test_deeper_layers_must_move_more(growth, verdict):
 
 @pytest.mark.parametrize(("accuracy", "verdict"), [(0.78, "holds"), (0.68, "fails")])
 def test_noisy_test_accuracy_is_compared_in_points(accuracy, verdict):
-    runs = [Constructed("batch"), Constructed("noisy_batch", accuracy=accuracy)]
+    runs = [Quadratic("batch"), Quadratic("noisy_batch", accuracy=accuracy)]
     assert judge(claims.noisy_tests_as_well, runs).verdict == verdict
 
 
@@ -182,14 +118,14 @@ def test_a_seed_with_no_gradient_at_all_is_inconclusive_and_says_why():
 
 
 def test_beta_within_the_step_ignores_larger_sizes():
-    run = Constructed("none")
+    run = Quadratic("none")
     run.stored["step_sweep/gradient_change"][:, 2:] = [1e9, np.nan]
     np.testing.assert_allclose(measures.beta_within_step(run), 20)
     assert np.isinf(measures.gradient_change(run)).all()
 
 
 def test_movement_puts_mean_and_spread_on_one_scale():
-    run = Constructed("none", jump=3)
+    run = Quadratic("none", jump=3)
     run.stored["activations/next_unit_variance"] = 25 * run.stored["activations/unit_variance"]
     assert measures.step_movement(run) == pytest.approx(math.hypot(3, 5 - 1))
 
@@ -198,14 +134,14 @@ def test_movement_puts_mean_and_spread_on_one_scale():
     ("depth", "expected"), [(14, [2, 9, 13]), (9, [2, 6, 8]), (4, [2, 3]), (2, [1])]
 )
 def test_layers_are_chosen_by_relative_depth(depth, expected):
-    runs = Runs([Constructed("none", depth=depth)])
+    runs = Runs([Quadratic("none", depth=depth)])
     assert layers_like(runs, (2, 9, 13), of=14) == [f"layer_{n}" for n in expected]
 
 
 def test_the_main_rate_has_the_most_runs_or_is_the_middle_one():
-    runs = [Constructed("none", rate) for rate in (0.5, 0.01, 0.1)]
+    runs = [Quadratic("none", rate) for rate in (0.5, 0.01, 0.1)]
     assert main_rate(Runs(runs)) == 0.1
-    assert main_rate(Runs([*runs, Constructed("batch", 0.01)])) == 0.01
+    assert main_rate(Runs([*runs, Quadratic("batch", 0.01)])) == 0.01
 
 
 def test_the_reference_table_names_what_it_cannot_give():
@@ -227,13 +163,13 @@ def test_the_reference_table_names_what_it_cannot_give():
     ],
 )
 def test_a_cell_leaves_out_undefined_seeds_and_says_so(cosines, cell):
-    runs = Runs(Constructed("batch", seed=seed, cosine=x) for seed, x in enumerate(cosines))
+    runs = Runs(Quadratic("batch", seed=seed, cosine=x) for seed, x in enumerate(cosines))
     row = tables.Reference("cosine", measures.drift_cosine, "batch", 0.1, "1")
     assert tables.beside_paper(runs, [row])["ours"].item() == cell
 
 
 def test_the_linear_nets_table_says_that_its_cosine_covers_the_whole_run():
-    run = Constructed("none", 1e-7)
+    run = Quadratic("none", 1e-7)
     run.stored["drift/cosine"][4:] = -1
     table = batchnorm_dln.study.tables[0]
     cosine = table.make(Runs([run])).query("quantity.str.contains('cosine') and net == 'plain'")
