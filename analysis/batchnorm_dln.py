@@ -25,6 +25,7 @@ PAPER_DEPTH = 25
 
 @study.figure("Training and gradient drift (figure 3b)", caption=figures.DRIFT_CAPTION)
 def drift(runs: Runs) -> Figure:
+    """Draws the layers that the paper does: 9 and 17."""
     return figures.drift(runs, layers_like(runs, (9, 17), of=PAPER_DEPTH))
 
 
@@ -62,6 +63,7 @@ judged_beside(study, landscape, claims.narrows_loss_range, claims.lowers_beta)
     "Gradient change against step size (figure 11b)", caption=figures.PREDICTIVENESS_CAPTION
 )
 def predictiveness(runs: Runs) -> Figure:
+    """Uses logarithmic axes, since the step sizes span three orders of magnitude."""
     return figures.predictiveness(runs, log=True)
 
 

@@ -113,6 +113,7 @@ judged_beside(study, movement, claims.deeper_moves_more)
 
 @study.figure("Training and gradient drift (figure 3a)", caption=figures.DRIFT_CAPTION)
 def drift(runs: Runs) -> Figure:
+    """Draws the layers that the paper does: 5 and 10."""
     return figures.drift(runs, layers_like(runs, (5, 10), of=PAPER_DEPTH))
 
 
@@ -127,6 +128,7 @@ judged_beside(study, landscape, claims.narrows_loss_range, claims.lowers_beta)
     "Gradient change against step size (figure 11a)", caption=figures.PREDICTIVENESS_CAPTION
 )
 def predictiveness(runs: Runs) -> Figure:
+    """Uses linear axes, since the step sizes are close together."""
     return figures.predictiveness(runs, log=False)
 
 

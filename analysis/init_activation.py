@@ -73,6 +73,7 @@ def cells(runs: Runs, path: str) -> list[Runs]:
 
 
 def converged_points(runs: Runs) -> dict[str, dict[str, list[float]]]:
+    """The test accuracy of each seed that converged, by activation and then by initializer."""
     return {
         activation: {
             init: [points(run) for run in cell if run.converged]
@@ -83,6 +84,7 @@ def converged_points(runs: Runs) -> dict[str, dict[str, list[float]]]:
 
 
 def smoothed_loss(run: Run) -> xr.DataArray:
+    """The training loss, averaged over windows of a sixtieth of the run."""
     loss = run.series("train/loss")
     return loss.coarsen(step=max(1, len(loss) // 60), boundary="pad").mean()
 
@@ -200,6 +202,7 @@ def lsuv_is_best_or_tied(runs: Runs) -> Evidence:
 
 
 def learners(runs: Runs) -> dict[str, Runs]:
+    """The runs of each activation other than the sigmoid."""
     columns = {name: arm for name, arm in runs.by("activation").items() if name != "sigmoid"}
     if not columns:
         raise MissingRuns("This needs an activation other than the sigmoid.")

@@ -40,6 +40,7 @@ study = Study(
 
 
 def surface_arms(runs: Runs) -> dict[str, Runs]:
+    """The arms whose surface is measured, named by their norm."""
     return arms(runs.where(tag="surface"), named_by="norm")
 
 
@@ -55,26 +56,31 @@ def first_seeds(runs: Runs) -> dict[str, Run]:
 
 
 def name_diverged(figure: Figure, runs: Runs) -> None:
+    """Says above the figure which arms it cannot show."""
     nets = surface_arms(runs)
     if lost := [name for name in nets if all(run.status == "diverged" for run in nets[name])]:
         figure.suptitle(f"Diverged in every seed: {'; '.join(lost)}", size=7.5)
 
 
 def last(run: Run, name: str) -> np.ndarray:
+    """A series at its last measured step."""
     return run.series(name).to_numpy()[-1]
 
 
 def grid(run: Run, probe: str) -> tuple[np.ndarray, ...]:
+    """The x, y and loss of each point on a probe's plane."""
     x, y = np.meshgrid(last(run, f"{probe}/x"), last(run, f"{probe}/y"))
     return x, y, np.maximum(last(run, f"{probe}/loss"), 1e-12)
 
 
 def shared_scale(nets: dict[str, Run], probe: str) -> LogNorm:
+    """One colour scale for the losses of all the nets."""
     losses = np.concatenate([grid(run, probe)[2].ravel() for run in nets.values()])
     return LogNorm(np.nanmin(losses), 1.001 * np.nanmax(losses))
 
 
 def contours(ax: Axes, run: Run, probe: str, scale: LogNorm) -> QuadContourSet:
+    """Draws the loss on a probe's plane."""
     x, y, loss = grid(run, probe)
     levels = scale.inverse(np.linspace(0, 1, 21)) * np.linspace(0.9999, 1.0001, 21)
     drawn = ax.contourf(x, y, loss, levels, norm=scale)
@@ -87,11 +93,13 @@ def contours(ax: Axes, run: Run, probe: str, scale: LogNorm) -> QuadContourSet:
 
 
 def colour_bar(figure: Figure, axes: list[Axes], drawn: QuadContourSet) -> None:
+    """Adds one colour bar for several contour plots."""
     ticks = [float(f"{level:.2g}") for level in list(drawn.levels)[1::4]]
     figure.colorbar(drawn, ax=axes, label="training loss", ticks=ticks, format="%g")
 
 
 def edge(run: Run) -> float:
+    """The sharpness above which descent on a quadratic diverges."""
     return 2 / run.config.optimizer.learning_rate
 
 

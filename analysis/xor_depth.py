@@ -56,10 +56,12 @@ DEEP = 10  # Hidden layers.
 
 
 def depth(run: Run) -> int:
+    """The number of hidden layers."""
     return len(run.config.model.hidden)
 
 
 def deep(runs: Runs, activation: str) -> Runs:
+    """The seeds of the deep net with this activation."""
     arm = runs.where(tag="deep", activation=activation)
     if min(map(depth, arm)) < DEEP:
         raise MissingRuns(f"This needs nets of at least {DEEP} hidden layers.")
@@ -81,6 +83,7 @@ def steps_to_solve(run: Run) -> float:
 
 
 def gradient_norms(run: Run) -> xr.DataArray:
+    """Each layer's gradient norm, over (step, layer number)."""
     return over_layers(run.series("layer_stats/gradient_norm"))
 
 
@@ -90,12 +93,14 @@ def nonzero(norms: xr.DataArray) -> xr.DataArray:
 
 
 def log_steps(*axes: Axes) -> None:
+    """Makes the step axis logarithmic after the first hundred steps."""
     for ax in axes:
         ax.set_xscale("symlog", linthresh=100, linscale=0.4)
         ax.set_xlim(left=0)
 
 
 def share_solved(runs: Runs, path: str, name: Callable[[Any], Any], x: str) -> Figure:
+    """A table of the share of seeds that solve XOR, by activation and by the field at `path`."""
     shares = {
         activation: {
             name(value): np.mean(per_seed(accuracy, arm) == 1)
@@ -212,6 +217,7 @@ def activations(runs: Runs) -> Figure:
 
 
 def value_and_slope(name: str, x: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    """An activation and its derivative at `x`."""
     activation = ACTIVATIONS[name]
 
     def function(x: jax.Array) -> jax.Array:

@@ -45,6 +45,7 @@ VALUES_AT_ONCE = 2**23  # A whole trajectory can be 10 GB.
 
 
 def from_zero(runs: Runs, **wanted: str) -> Runs:
+    """The runs that start with every weight at zero."""
     return runs.where(tag="zeros", init="zeros", **wanted)
 
 
@@ -54,17 +55,20 @@ def examples(runs: Runs) -> dict[str, Run]:
 
 
 def blank_pixels(run: Run) -> list[int]:
+    """The positions of the pixels that are 0 in every training image."""
     if not run.data.constant_inputs:
         raise MissingRuns(f"No pixel of {run.data.name} is always blank.")
     return run.data.constant_inputs
 
 
 def centre_pixel(run: Run) -> int:
+    """The position of the pixel in the middle of the image."""
     shape = run.data.input_shape
     return int(np.ravel_multi_index([size // 2 for size in shape], shape))
 
 
 def weights_leaving(runs: Runs, layer: int, source: Callable[[Run], int]) -> Figure:
+    """For each activation, the weights of a layer that leave one of its inputs."""
     shown = examples(runs)
     figure, axes = panels(list(shown), x="step", y="weight")
     for ax, (activation, run) in zip(axes, shown.items(), strict=True):
@@ -147,6 +151,8 @@ def learning(runs: Runs) -> Figure:
 
 
 class History(NamedTuple):
+    """What all the saved states of one parameter show."""
+
     moved: np.ndarray  # For each value of a parameter: was it ever anything but 0?
     asymmetric_states: int  # In how many saved states did two of its units differ?
 
@@ -165,10 +171,12 @@ def history(run: Run, name: str) -> History:
 
 
 def parameters(run: Run, kind: str, layers: slice = slice(None)) -> list[History]:
+    """The history of the "kernel" or the "bias" of each of these layers."""
     return [history(run, f"{layer}/{kind}") for layer in run.layers[layers]]
 
 
 def moved(arm: Runs, kind: str, layers: slice = slice(None)) -> np.ndarray:
+    """In each seed, how many values of these parameters ever left 0."""
     return per_seed(lambda run: sum(p.moved.sum() for p in parameters(run, kind, layers)), arm)
 
 

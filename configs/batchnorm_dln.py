@@ -2,14 +2,16 @@
 
     python launch.py --config=batchnorm_dln --scale=paper
 
-Expect BatchNorm to train faster while its gradients drift more. The summed loss and the uniform
-target matrix are inferred from the paper's plots; see docs/studies.md.
+This takes about two minutes on two cores. Expect BatchNorm to train faster while its gradients
+drift more. The summed loss and the uniform target matrix are inferred from the paper's plots; see
+docs/studies.md.
 """
 
 from research.config import RunConfig, Scale
 
 
 def runs(scale: Scale) -> list[RunConfig]:
+    """The plain net and BatchNorm at two rates, and the Lp norms at the higher one."""
     steps, seeds = (1000, 1) if scale == "quick" else (10_000, 5)
     base = RunConfig().set(
         {"data.name": "linear"},

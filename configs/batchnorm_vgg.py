@@ -2,14 +2,15 @@
 
     python launch.py --config=batchnorm_vgg --scale=small
 
-Expect BatchNorm to train faster and to smooth the landscape, even with noise that shifts every
-activation distribution at every step.
+This takes about 52 CPU-minutes. Expect BatchNorm to smooth the landscape, and to train faster even
+with noise that shifts every activation distribution at every step.
 """
 
 from research.config import RunConfig, Scale
 
 
 def runs(scale: Scale) -> list[RunConfig]:
+    """The plain net, BatchNorm and noisy BatchNorm, then other norms and other rates."""
     vgg = RunConfig().set(hidden=(), scaling="standard", learning_rate=0.1, batch_size=128)
     cifar = vgg.set({"data.name": "cifar10"})
     base, seeds, every = {

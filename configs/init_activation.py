@@ -2,8 +2,8 @@
 
     python launch.py --config=init_activation --scale=small
 
-Expect a thin, deep conv net to learn from some initializers and not from others, and from none
-with sigmoid units.
+This takes about 170 CPU-minutes. Expect a thin, deep conv net to learn from some initializers and
+not from others, and from none with sigmoid units.
 """
 
 from research.config import RunConfig, Scale
@@ -14,6 +14,7 @@ ACTIVATIONS = ("maxout", "relu", "very_leaky_relu", "tanh", "sigmoid", "elu", "l
 
 
 def runs(scale: Scale) -> list[RunConfig]:
+    """One arm for each initializer with each activation."""
     paper = RunConfig().set(
         {"data.name": "cifar10", "optimizer.name": "momentum"},
         scaling="contrast",

@@ -9,6 +9,7 @@ from research.config import RunConfig, Scale
 
 
 def runs(scale: Scale) -> list[RunConfig]:
+    """A net with and without BatchNorm for the surfaces, and full-batch descent at some rates."""
     quick = scale == "quick"
     base = RunConfig().set({"data.name": "mnist_5k" if quick else "cifar10"}, scaling="standard")
     vgg = base.set(hidden=(), conv="vgg11")
@@ -37,4 +38,5 @@ def runs(scale: Scale) -> list[RunConfig]:
 
 
 def afterwards(run: RunConfig) -> tuple[str, ...]:
+    """The probes to take of a run once it is stored."""
     return ("surface", "trajectory") if run.tag == "surface" else ()

@@ -9,5 +9,6 @@ from research.config import RunConfig, Scale
 
 
 def runs(scale: Scale) -> list[RunConfig]:
+    """The one run."""
     run = RunConfig().set(hidden=(200, 100), init="glorot", learning_rate=0.1, steps=1000)
     return [run if scale == "quick" else run.set({"data.name": "mnist"}, steps=14_040)]

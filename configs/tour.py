@@ -1,6 +1,9 @@
 """Every study, in one report.
 
-python launch.py
+    python launch.py
+
+This takes about three minutes on two cores, and downloads nothing. Expect the path of a report with
+each study's figures and verdicts.
 """
 
 STUDIES = (

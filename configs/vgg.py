@@ -10,6 +10,7 @@ from research.config import RunConfig, Scale
 
 
 def runs(scale: Scale) -> list[RunConfig]:
+    """The one run."""
     run = RunConfig().set(hidden=(), norm="batch", scaling="standard", learning_rate=0.1)
     cifar = run.set({"data.name": "cifar10"})
     return [

@@ -12,6 +12,7 @@ INITIALIZERS = ("zeros", "uniform", "normal", "glorot", "he", "lecun", "orthogon
 
 
 def runs(scale: Scale) -> list[RunConfig]:
+    """The deep net with each activation, then other depths and other initializers."""
     quick = scale == "quick"
     steps, seeds = (10_000, 16) if quick else (200_000, 64)
     base = RunConfig().set(

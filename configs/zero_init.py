@@ -2,14 +2,16 @@
 
     python launch.py --config=zero_init --scale=paper
 
-Expect the sigmoid net's units to stay copies of each other, and only the output bias of the ReLU
-and tanh nets to move. The paper scale saves all 14,041 states of the three zero-initialized runs.
+This takes about a minute and a half on two cores. Expect the sigmoid net's units to stay copies of
+each other, and only the output bias of the ReLU and tanh nets to move. The paper scale saves all
+14,041 states of the three zero-initialized runs.
 """
 
 from research.config import RunConfig, Scale
 
 
 def runs(scale: Scale) -> list[RunConfig]:
+    """Each activation from all-zero weights, and from two starts that serve as controls."""
     data, steps = ("mnist_5k", 1500) if scale == "quick" else ("mnist", 30 * 468)
     base = RunConfig().set(
         {"data.name": data},

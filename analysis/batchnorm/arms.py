@@ -38,6 +38,7 @@ def rates_from_main(runs: Runs) -> list[float]:
 
 
 def at_low_rate(runs: Runs) -> Runs:
+    """The runs at the lowest rate, which must be below the main one."""
     *higher, lowest = rates_from_main(runs)
     if not higher:
         raise MissingRuns(f"There is no run at a rate below {lowest:g}.")
@@ -64,6 +65,7 @@ def pairs_at(runs: Runs, wanted: Iterable[float]) -> dict[float, dict[str, Runs]
 
 
 def first_seed(seeds: Runs) -> Run:
+    """The run with the lowest seed."""
     return min(seeds, key=lambda run: run.config.seed)
 
 

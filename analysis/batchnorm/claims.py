@@ -57,16 +57,20 @@ Compared = tuple[str, np.ndarray]  # What was measured, and its value in each se
 
 
 class SharedClaim(NamedTuple):
+    """A claim that either study can add, with the arguments of `Study.claim`."""
+
     judge: Analysis[Evidence]
     threshold: str
     source: str
 
 
 def claim(threshold: str, source: str) -> Callable[[Analysis[Evidence]], SharedClaim]:
+    """Like `Study.claim`, but leaves it to `judged_beside` to add the claim to a study."""
     return lambda judge: SharedClaim(judge, threshold, source)
 
 
 def judged_beside(study: Study, figure: Analysis[Figure], *claims: SharedClaim) -> None:
+    """Adds the claims to the study, beside one of its figures."""
     for judge, threshold, source in claims:
         study.claim(threshold=threshold, source=source, figure=figure)(judge)
 
@@ -226,6 +230,8 @@ def smoother_at_low_rate(runs: Runs) -> Evidence:
 
 
 def same_benefits(norm: str) -> SharedClaim:
+    """The claim that an Lp norm helps as BatchNorm does."""
+
     def judge(runs: Runs) -> Evidence:
         return all_of(_faster(runs, norm), *(_smoother(runs, norm, what) for what in SMOOTHNESS))
 

@@ -38,6 +38,7 @@ def beside_ridges(
 
 
 def layer_title(layer: str) -> str:
+    """A layer's name as a panel shows it."""
     return layer.replace("_", " ")
 
 
@@ -70,11 +71,14 @@ def _smoothed_accuracy(run: Run) -> xr.DataArray:
 
 
 def testing(ax: Axes, arms: Arms, **style: Any) -> None:
+    """Test accuracy against step."""
     curves(ax, arms, lambda run: 100 * run.series("test/accuracy"), **style)
     ax.set(xlabel="step", ylabel="test accuracy (%)", ylim=(0, 102))
 
 
 def drift(difference: Axes, cosine: Axes, arms: Arms, layer: str) -> None:
+    """One layer's L2 difference on the first panel, and its cosine on the second."""
+
     def at_layer(name: str) -> measures.Curve:
         return lambda run: run.series(f"drift/{name}").sel(layer=layer)
 
@@ -109,6 +113,7 @@ def sweep_range(ax: Axes, arms: Arms, name: str, label: str) -> None:
 
 
 def beta(ax: Axes, arms: Arms, curve: measures.Curve = measures.beta) -> None:
+    """Effective β against step."""
     curves(ax, arms, curve)
     ax.set(xlabel="step", ylabel="effective β")
     log_scale(ax)

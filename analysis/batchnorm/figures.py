@@ -135,6 +135,7 @@ def edge_of_stability(runs: Runs) -> Figure:
 
 
 def identity(runs: Runs) -> Figure:
+    """The two sides of Theorem 4.1 against each other, and their gap by layer."""
     seeds = arm(runs, "batch")
     figure, (sides, gaps) = panels(["the two sides", "their relative gap"])
     run = first_seed(seeds)
@@ -165,6 +166,7 @@ def identity(runs: Runs) -> Figure:
 
 
 def movement_by_depth(runs: Runs, norms: Sequence[str]) -> Figure:
+    """How far each layer's units move, since step 0 and in one step."""
     arms = present(runs, norms)
     figure, (total, single) = panels(["since step 0", "in one step"], x="layer", y="movement")
     draw.curves(total, arms, lambda run: over_layers(measures.movement(run)), marker="o")

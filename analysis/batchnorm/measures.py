@@ -30,10 +30,12 @@ def quantile(values: xr.DataArray, share: float) -> float:
 
 
 def first_half(values: xr.DataArray) -> xr.DataArray:
+    """The first half of the measured steps."""
     return values.isel(step=slice(math.ceil(values.sizes["step"] / 2)))
 
 
 def second_half(values: xr.DataArray) -> xr.DataArray:
+    """The second half of the measured steps."""
     return values.isel(step=slice(values.sizes["step"] // 2, None))
 
 
@@ -46,6 +48,7 @@ def mean_loss(run: Run) -> float:
 
 
 def final_test_accuracy(run: Run) -> float:
+    """The test accuracy at the end of the run, in percent."""
     return 100 * run.final("test/accuracy")
 
 
@@ -55,15 +58,18 @@ def swept(run: Run, name: str) -> xr.DataArray:
 
 
 def loss_range(run: Run) -> xr.DataArray:
+    """At each probe, the highest loss along the gradient less the lowest."""
     loss = swept(run, "loss")
     return (loss.max("size") - loss.min("size")).fillna(math.inf)
 
 
 def gradient_change(run: Run) -> xr.DataArray:
+    """At each probe, the largest change of the gradient along its own direction."""
     return swept(run, "gradient_change").max("size")
 
 
 def beta(run: Run) -> xr.DataArray:
+    """At each probe, the largest change of the gradient per distance moved."""
     return run.series("step_sweep/beta")
 
 
@@ -78,10 +84,12 @@ def beta_within_step(run: Run) -> xr.DataArray:
 
 
 def near_worst(curve: Curve) -> Statistic:
+    """The curve's 90% quantile over the probes."""
     return lambda run: quantile(curve(run), NEAR_WORST)
 
 
 def largest(curve: Curve) -> Statistic:
+    """The curve's largest value over the probes."""
     return lambda run: quantile(curve(run), 1)
 
 
@@ -104,10 +112,12 @@ def drift(run: Run, name: str) -> xr.DataArray:
 
 
 def drift_cosine(run: Run) -> float:
+    """The median cosine between a layer's gradients before and after earlier layers move."""
     return quantile(drift(run, "cosine"), 0.5)
 
 
 def drift_l2(run: Run) -> float:
+    """The median distance between a layer's gradients before and after earlier layers move."""
     return quantile(drift(run, "l2"), 0.5)
 
 
@@ -135,10 +145,12 @@ def movement(run: Run, *, since_start: bool = True) -> xr.DataArray:
 
 
 def total_movement(run: Run) -> float:
+    """The movement since step 0, averaged over layers."""
     return float(movement(run).mean())
 
 
 def step_movement(run: Run) -> float:
+    """The movement in one step, averaged over layers."""
     return float(movement(run, since_start=False).mean())
 
 
@@ -160,4 +172,5 @@ def identity_error(run: Run) -> xr.DataArray:
 
 
 def worst_identity_error(run: Run) -> float:
+    """The 99% quantile of that gap, over units, layers and probes."""
     return quantile(identity_error(run), 0.99)

@@ -17,6 +17,8 @@ from .measures import Statistic
 
 
 class Reference(NamedTuple):
+    """A value from the paper, with the statistic and the arm that give ours."""
+
     quantity: str
     statistic: Statistic
     norm: str
@@ -25,6 +27,8 @@ class Reference(NamedTuple):
 
 
 def beside_paper(runs: Runs, references: Iterable[Reference]) -> pd.DataFrame:
+    """One row for each reference, with the paper's value and ours."""
+
     def ours(statistic: Statistic, norm: str, rate: float) -> str:
         try:
             seeds = runs.where(norm=norm, learning_rate=rate)

@@ -20,7 +20,8 @@ SIGNIFICANCE = 0.05
 
 
 class Evidence(NamedTuple):
-    verdict: Verdict
+    """A verdict, and the measurements that led to it."""
+    verdict: Verdict  # "holds", "fails" or "inconclusive".
     details: tuple[str, ...]  # What was measured, one line for each check.
     seeds: int | None = None  # The fewest behind any check; None if none is taken over seeds.
 
@@ -36,22 +37,27 @@ def per_seed(statistic: Callable[..., Any], *arms: Runs) -> np.ndarray:
 
 
 def above(name: str, values: ArrayLike, threshold: float) -> Evidence:
+    """Checks that `values`, one for each seed, are above `threshold`."""
     return _vote(name, values, lambda x: x > threshold, f"above {number(threshold)}")
 
 
 def below(name: str, values: ArrayLike, threshold: float) -> Evidence:
+    """Checks that `values`, one for each seed, are below `threshold`."""
     return _vote(name, values, lambda x: x < threshold, f"below {number(threshold)}")
 
 
 def at_least(name: str, values: ArrayLike, threshold: float) -> Evidence:
+    """Checks that `values`, one for each seed, are `threshold` or more."""
     return _vote(name, values, lambda x: x >= threshold, f"at least {number(threshold)}")
 
 
 def at_most(name: str, values: ArrayLike, threshold: float) -> Evidence:
+    """Checks that `values`, one for each seed, are `threshold` or less."""
     return _vote(name, values, lambda x: x <= threshold, f"at most {number(threshold)}")
 
 
 def between(name: str, values: ArrayLike, low: float, high: float) -> Evidence:
+    """Checks that `values`, one for each seed, are from `low` to `high`."""
     wanted = f"from {number(low)} to {number(high)}"
     return _vote(name, values, lambda x: (low <= x) & (x <= high), wanted)
 
@@ -67,6 +73,7 @@ def fact(true: bool, detail: str) -> Evidence:
 
 
 def inconclusive(reason: str) -> Evidence:
+    """Gives no verdict, and says why."""
     return Evidence("inconclusive", (reason,))
 
 
@@ -81,7 +88,7 @@ def any_of(*checks: Evidence) -> Evidence:
 
 
 def number(x: float) -> str:
-    """Four significant digits, with no exponent for everyday sizes."""
+    """Writes `x` to four significant digits, with no exponent for everyday sizes."""
     return f"{x:,.0f}" if 1e3 <= abs(x) < 1e6 else f"{x:.4g}"
 
 

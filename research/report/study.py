@@ -21,19 +21,20 @@ Decorator = Callable[[Analysis[T]], Analysis[T]]
 class Exhibit(Generic[T]):
     """A figure or a table."""
 
-    name: str
+    name: str  # Its files are named after this.
     title: str
     caption: str
-    make: Analysis[T]
+    make: Analysis[T]  # Draws the figure, or builds the table, from the study's runs.
 
 
 @dataclass(frozen=True)
 class Claim:
-    id: str
+    """A statement, and the function that judges it on stored runs."""
+    id: str  # Names the claim in claims.json.
     statement: str
-    source: str
-    threshold: str
-    figure: str | None
+    source: str  # Who made the claim.
+    threshold: str  # What decides it, in words.
+    figure: str | None  # The name of the figure that it stands beside.
     judge: Analysis[Evidence]
 
 
