@@ -17,7 +17,7 @@ import optax
 from jaxtyping import Array, PyTree, Scalar
 
 from research.config import RECORDED, RunConfig
-from research.cpu.convolutions import fast_convolutions
+from research.cpu.passes import fast_convolutions
 from research.errors import InputError, explain, lookup
 from research.launching.findings import findings
 from research.measurements import PROBES

@@ -9,10 +9,9 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 import research
-from research.cpu.convolution_algorithms import winograd
-from research.cpu.convolutions import fast_convolutions
-from research.cpu.pooling import max_pool
-from research.models import convolution
+from research.cpu import accelerate
+from research.cpu.passes import fast_convolutions
+from research.cpu.winograd import winograd
 from research.models.convolution import convolve
 
 
@@ -77,7 +76,7 @@ def test_float32_error_is_small(shape):
 
 def test_accelerators_take_the_native_convolution(monkeypatch):
     arrays = draw(5, 4, 2, 8, 3)
-    monkeypatch.setattr(convolution.jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert "conv_general_dilated" in str(jax.make_jaxpr(lambda: convolve(*arrays[:2]))())
     assert_close(value_and_gradients(convolve, *arrays), value_and_gradients(reference, *arrays))
 
@@ -85,7 +84,7 @@ def test_accelerators_take_the_native_convolution(monkeypatch):
 @pytest.mark.parametrize("inputs", [3, 32])
 def test_few_or_many_channels_take_no_convolution_primitive_on_cpu(monkeypatch, inputs):
     x, kernel, _ = draw(5, 4, 2, inputs, inputs)
-    monkeypatch.setattr(convolution.jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     jaxpr = jax.make_jaxpr(jax.grad(lambda k: convolve(x, k).sum()))(kernel)
     assert "conv_general_dilated" not in str(jaxpr)
 
@@ -93,6 +92,9 @@ def test_few_or_many_channels_take_no_convolution_primitive_on_cpu(monkeypatch, 
 def reference_pool(x):
     window = (2, 2, 1, 1)
     return lax.reduce_window(x, -jnp.inf, lax.max, window, window, "SAME")
+
+
+max_pool = accelerate(reference_pool)
 
 
 @pytest.mark.parametrize("inputs", [3, 8, 32])

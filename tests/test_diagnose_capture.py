@@ -9,7 +9,7 @@ import pytest
 from flax import linen, nnx
 
 from research.config import RunConfig
-from research.cpu.convolutions import fast_convolutions
+from research.cpu.passes import fast_convolutions
 from research.diagnosis.diagnose import diagnose
 from research.models.activations import ACTIVATIONS
 from research.models.architecture import layer_specs

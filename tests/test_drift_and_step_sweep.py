@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import research
+from research.cpu.staged_drift import MAX_LAYERS_STAGED, MAX_LAYERS_UNROLLED
 from research.errors import InputError
-from research.probes.drift import MOST_LAYERS_STAGED, MOST_LAYERS_UNROLLED
 
 
 def tanh_net(depth, seed):
@@ -37,7 +37,7 @@ def by_hand(weights, batch):
     return ((values[-1] - batch[1]) ** 2).sum(), gradients
 
 
-@pytest.mark.parametrize("depth", [1, 4, MOST_LAYERS_UNROLLED + 2, MOST_LAYERS_STAGED + 1])
+@pytest.mark.parametrize("depth", [1, 4, MAX_LAYERS_UNROLLED + 2, MAX_LAYERS_STAGED + 1])
 @given(seed=st.integers(0, 10**6), rate=st.floats(1e-4, 0.1))
 @settings(max_examples=10)
 def test_drift_matches_a_naive_loop(depth, seed, rate):

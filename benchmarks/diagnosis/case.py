@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 from benchmarks.diagnosis.families import CLASSES, Shape, build
-from research.cpu.convolutions import fast_convolutions
+from research.cpu.passes import fast_convolutions
 from research.data.small import mnist_5k
 from research.objective import pure, take_apart
 from research.tracing.layers import leaf_paths

@@ -5,8 +5,6 @@ Unless a function says otherwise, maps are (example, *position, channel), and ke
 """
 
 import functools
-import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +14,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-Matrix = list[list[float]]
-
-# With fewer input channels, one product over patches beats every other way.
-FEW_CHANNELS = 8
-SMALL_MAP = 16  # Positions. Up to here, XLA's own set-up costs more than the work.
-MOST_COPIES = 5  # Of a map, one for each tap along a side, up to which copying is cheap.
+MAX_COPIES = 5  # Of a map, one for each tap along a side, up to which copying is cheap.
 
 
 class Side(NamedTuple):
@@ -35,12 +28,11 @@ class Side(NamedTuple):
 
 
 Sides = tuple[Side, ...]
-SAME_3X3 = (Side(before=1, after=1),) * 2
 
 
-def patches(x: Array, kernel: Array, sides: Sides, first_axis: int = 1) -> Array:
+def patches(x: Array, kernel: Array, sides: Sides, first_axis: int) -> Array:
     """One matrix product over each position's neighbours. Positions start at `first_axis`."""
-    x = _materialize(x)  # Or whatever made it is computed again for each tap.
+    x = materialize(x)  # Or whatever made it is computed again for each tap.
     # One axis at a time, so that most of the copying moves longer runs of memory.
     for i in reversed(range(len(sides))):
         x = _side_by_side(_taps(x, first_axis + i, kernel.shape[i], sides[i]))
@@ -56,9 +48,7 @@ def depthwise(x: Array, kernel: Array, sides: Sides) -> Array:
         inside = Side(side.stride, kernel_dilation=side.kernel_dilation)
         shifted = [tap for x in shifted for tap in _taps(x, 1 + i, kernel.shape[i], inside)]
     weights = kernel.reshape(len(shifted), *[1] * (x.ndim - 1), -1)
-    return functools.reduce(
-        jnp.add, itertools.starmap(jnp.multiply, zip(shifted, weights, strict=True))
-    )
+    return functools.reduce(jnp.add, map(jnp.multiply, shifted, weights))
 
 
 def _pad(x: Array, sides: Sides, first_axis: int) -> Array:
@@ -78,12 +68,12 @@ def _taps(x: Array, axis: int, count: int, side: Side) -> list[Array]:
 
 def _side_by_side(maps: Sequence[Array]) -> Array:
     """Joins the channels. XLA adds up a few padded maps in a third of a concatenation's time."""
-    if len(maps) > MOST_COPIES:
+    if len(maps) > MAX_COPIES:
         return jnp.concatenate(maps, axis=-1)
     width = maps[0].shape[-1]
     places = (Side(before=i * width, after=(len(maps) - 1 - i) * width) for i in range(len(maps)))
     padded = (_pad(x, (place,), x.ndim - 1) for x, place in zip(maps, places, strict=True))
-    return _materialize(functools.reduce(jnp.add, padded))
+    return materialize(functools.reduce(jnp.add, padded))
 
 
 def canonical(x: Array, kernel: Array, sides: Sides) -> Array:
@@ -96,7 +86,8 @@ def canonical(x: Array, kernel: Array, sides: Sides) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="sides")
-def _native(x: Array, kernel: Array, *, sides: Sides) -> Array:
+def native(x: Array, kernel: Array, *, sides: Sides) -> Array:
+    """XLA's own convolution, with JAX's own derivatives."""
     if any(s.input_dilation > 1 and kernel.shape[i] > x.shape[1 + i] for i, s in enumerate(sides)):
         # Given a window larger than the undilated map, XLA swaps the two and loses its fast kernel.
         x = lax.optimization_barrier(_pad(x, sides, 1))
@@ -109,7 +100,7 @@ def _native(x: Array, kernel: Array, *, sides: Sides) -> Array:
 
 
 def _result_type(x: Any, kernel: Any, *, sides: Sides) -> Any:
-    return x.update(shape=jax.eval_shape(functools.partial(_native, sides=sides), x, kernel).shape)
+    return x.update(shape=native.eval_shape(x, kernel, sides=sides).shape)
 
 
 def _transpose(cotangent: Any, x: Any, kernel: Any, *, sides: Sides) -> list[Array | None]:
@@ -127,7 +118,7 @@ def _transpose(cotangent: Any, x: Any, kernel: Any, *, sides: Sides) -> list[Arr
     if ad.is_undefined_primal(x):
         flipped = jnp.flip(kernel, range(len(sides))).swapaxes(-1, -2)
         return [canonical(cotangent, flipped, tuple(for_x)), None]
-    if len(sides) == 2 and max(taps[:2]) <= MOST_COPIES and sides[0].stride == 1:
+    if len(sides) == 2 and max(taps[:2]) <= MAX_COPIES and sides[0].stride == 1:
         return [None, _kernel_gradient(x, cotangent, taps, for_x[0], sides[1])]
     y = canonical(x.swapaxes(0, -1), jnp.moveaxis(cotangent, 0, -2), tuple(for_kernel))
     return [None, jnp.moveaxis(y, 0, -2)]
@@ -158,9 +149,9 @@ def _vectorize(
 
 
 _canonical = Primitive("canonical_convolution")
-_canonical.def_impl(_native)
+_canonical.def_impl(native)
 _canonical.def_abstract_eval(_result_type)
-mlir.register_lowering(_canonical, mlir.lower_fun(_native, multiple_results=False))
+mlir.register_lowering(_canonical, mlir.lower_fun(native, multiple_results=False))
 ad.defjvp(
     _canonical,
     lambda tangent, _, kernel, sides: canonical(tangent, kernel, sides),
@@ -170,7 +161,6 @@ ad.primitive_transposes[_canonical] = _transpose
 batching.fancy_primitive_batchers[_canonical] = _vectorize
 
 
-@functools.partial(jax.jit, static_argnames="sides")
 def long_rows(x: Array, kernel: Array, sides: Sides) -> Array:
     """On maps of (height, width, example, channel), with no stride or gaps along the width.
 
@@ -180,105 +170,11 @@ def long_rows(x: Array, kernel: Array, sides: Sides) -> Array:
     height, _, batch, channels = x.shape
     _, before, after, _, dilation = sides[1]
     spread = Side(before=before * batch, after=after * batch, kernel_dilation=dilation * batch)
-    y = canonical(_materialize(x).reshape(1, height, -1, channels), kernel, (sides[0], spread))
-    return _materialize(y.reshape(y.shape[1], -1, batch, y.shape[-1]))
+    y = canonical(materialize(x).reshape(1, height, -1, channels), kernel, (sides[0], spread))
+    return materialize(y.reshape(y.shape[1], -1, batch, y.shape[-1]))
 
 
-def suits_winograd(positions: Sequence[int], inputs: int, outputs: int) -> bool:
-    """What it saves grows with inputs x outputs, and what it costs with their sum and the side."""
-    is_wide = inputs * outputs > (inputs + outputs) * (max(positions) + FEW_CHANNELS)
-    return inputs >= FEW_CHANNELS and (is_wide or math.prod(positions) <= SMALL_MAP)
-
-
-class Scheme(NamedTuple):
-    """A 3-tap filter g over one padded tile d, as `output @ ((kernel @ g) * (data @ d))`."""
-
-    data: Matrix
-    kernel: Matrix
-    output: Matrix
-
-
-# F(4, 3) of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks": 6 products for 12.
-TILES_OF_FOUR = Scheme(
-    data=[
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ],
-    kernel=[
-        [1 / 4, 0, 0],
-        [-1 / 6, -1 / 6, -1 / 6],
-        [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6],
-        [1 / 24, -1 / 12, 1 / 6],
-        [0, 0, 1],
-    ],
-    output=[[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
-)
-# A side of 1 or 2 is one tile between zeros, which takes only 1 or 3 products.
-SHORT_SIDES = {
-    1: Scheme(data=[[0, 1, 0]], kernel=[[0, 1, 0]], output=[[1]]),
-    2: Scheme(
-        data=[[0, 1, 1, 0], [0, 0, 1, 0], [0, 1, 0, 0]],
-        kernel=[[0, 1, 0], [0, -1, 1], [1, -1, 0]],
-        output=[[1, 1, 0], [1, 0, 1]],
-    ),
-}
-
-
-@jax.jit
-def winograd(x: Array, kernel: Array) -> Array:
-    """Winograd's convolution, with a quarter of the multiplications.
-
-    It is 3x3 with stride 1 and SAME padding, on maps of (height, width, example, channel).
-    Each side is padded, cut into tiles and transformed by one banded matrix. Multiplying by its
-    zeros is no slower than gathering the tiles at the sizes of CIFAR-10, and needs no scatter in
-    the backward pass.
-    """
-    height, width, batch, channels = x.shape
-    rows, columns = _along(height), _along(width, tiles_last=True)
-    spectrum = _transform(rows.data, columns.data, _materialize(x))
-    # The tiles of one row are adjacent, so they share a kernel like further examples.
-    per_point = [[r * c for r in row for c in col] for row in rows.kernel for col in columns.kernel]
-    kernels = jnp.array(per_point, kernel.dtype) @ kernel.reshape(9, -1)
-    products = spectrum.reshape(len(kernels), -1, channels) @ kernels.reshape(-1, *kernel.shape[2:])
-    y = _transform(rows.output, columns.output, products.reshape(*spectrum.shape[:2], -1))
-    return _materialize(y.reshape(height, width, batch, -1))
-
-
-def _along(side: int, tiles_last: bool = False) -> Scheme:
-    """The scheme for a whole side. With `tiles_last`, the kernel's rows are not repeated."""
-    data, kernel, output = SHORT_SIDES.get(side, TILES_OF_FOUR)
-    size = len(output)
-    order = [(tile, point) for tile in range(-(-side // size)) for point in range(len(data))]
-    if tiles_last:
-        order.sort(key=lambda pair: pair[1])
-
-    def shifted(row: list[float], start: int) -> list[float]:
-        return [row[i - start] if 0 <= i - start < len(row) else 0 for i in range(side)]
-
-    return Scheme(
-        data=[shifted(data[point], tile * size - 1) for tile, point in order],
-        kernel=kernel if tiles_last else [kernel[point] for _, point in order],
-        output=[
-            [output[i % size][point] * (tile == i // size) for tile, point in order]
-            for i in range(side)
-        ],
-    )
-
-
-def _transform(rows: Matrix, columns: Matrix, x: Array) -> Array:
-    """Multiplies the first two axes of `x` by a matrix each, and flattens the others."""
-    left, right = jnp.array(rows, x.dtype), jnp.array(columns, x.dtype)
-    x = (left @ x.reshape(len(x), -1)).reshape(len(left), x.shape[1], -1)
-    # Unless `right` has the batch axis too, XLA transposes `x` to make this one product.
-    return jnp.broadcast_to(right, (len(x), *right.shape)) @ x
-
-
-def _materialize(x: Array) -> Array:
+def materialize(x: Array) -> Array:
     """The identity, which XLA cannot fuse across, in the backward pass either.
 
     Fused with a reshape that hides the channel axis, a neighbouring norm or pool is not vectorized

@@ -1,92 +1,73 @@
-"""Lays a program out to be fast on CPU even if its net has few units."""
+"""Keeps a net with few units fast on CPU."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
-from jaxtyping import Array, PyTree
 
-from research.objective import Inputs
-from research.probes.common import Loss, bind_fast
-from research.tracing.graph import evaluate
+from research.cpu.switches import is_active
+from research.tracing.graph import Graph, Node, Value
 from research.tracing.paths import ELEMENTWISE
+from research.tracing.rewriting import Function, rewrite
 
-# A sharding names the axes, so it cannot be applied to the transpose.
-_ANY_LAYOUT = ELEMENTWISE - {"sharding_constraint"}
-
-
-def traced_gradient(loss: Loss, params: PyTree, batch: Inputs) -> ClosedJaxpr:
-    """The program from the parameters' leaves to the loss, followed by the gradient's leaves."""
-    return jax.make_jaxpr(examples_last(jax.value_and_grad(bind_fast(loss, batch))))(params)
+# Up to this many multiplications, calling a matrix-product library costs more than the work.
+TINY_PRODUCT = 1024
 
 
-def examples_last(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def tiny_product(node: Node) -> Function | None:
+    """The rule that replaces a tiny `x @ kernel` by a broadcast and a sum."""
+    if not _is_matrix_product(node) or node.params["dimension_numbers"][0] != ((1,), (0,)):
+        return None
+    (x, kernel), (y,) = node.inputs, node.outputs
+    is_tiny = x.shape[0] * math.prod(kernel.shape) <= TINY_PRODUCT
+    is_exact = x.dtype == kernel.dtype == y.dtype and y.dtype.itemsize >= 4
+    return (lambda x, k: [(x[:, :, None] * k[None]).sum(1)]) if is_tiny and is_exact else None
+
+
+def examples_last(function: Function) -> Function:
     """`function`, with the activations of a net with few units held transposed.
 
-    XLA's CPU code is vectorized along the last axis, which so few units cannot fill. The result
-    must not be differentiated, since it has lost its custom derivatives.
+    XLA's CPU code is vectorized along the last axis, which so few units cannot fill.
     """
-    if jax.default_backend() != "cpu":
-        return function
-
-    def rewritten(*arguments: PyTree) -> PyTree:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        made = [variable for equation in traced.eqns for variable in equation.outvars]
-        leaves = jax.tree.leaves(arguments)
-        if 2 * _entries(filter(_is_narrow, made)) > _entries(made):
-            results = _run_transposed(traced, leaves)
-        else:
-            results = jaxpr_as_fun(traced)(*leaves)
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return rewritten
+    return (
+        rewrite(function, _transposed, _is_mostly_narrow)
+        if is_active("examples_last")
+        else function
+    )
 
 
-def _entries(variables: Iterable[Any]) -> int:
-    return sum(math.prod(getattr(variable.aval, "shape", ())) for variable in variables)
+def _is_mostly_narrow(graph: Graph) -> bool:
+    made = [value for node in graph.nodes for value in node.outputs]
+    narrow = sum(math.prod(value.shape) for value in made if _is_narrow(value))
+    return 2 * narrow > sum(math.prod(value.shape) for value in made)
 
 
-def _is_narrow(variable: Any) -> bool:
-    shape: Sequence[int] = getattr(variable.aval, "shape", ())
-    return len(shape) == 2 and 1 < shape[1] < 32 and shape[0] >= 64
+def _is_narrow(value: Value) -> bool:
+    return len(value.shape) == 2 and 1 < value.shape[1] < 32 and value.shape[0] >= 64
 
 
-def _run_transposed(traced: ClosedJaxpr, arguments: Sequence[Array]) -> list[Array]:
-    jaxpr = traced.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments], strict=True))
+def _transposed(node: Node) -> Function | None:
+    """Transposes narrow inputs, and the result back. XLA cancels the pairs between nodes."""
+    # A sharding names the axes, so it cannot be applied to the transpose.
+    if not any(map(_is_narrow, [*node.inputs, *node.outputs])) or "sharding_" in node.name:
+        return None
+    if node.name in ELEMENTWISE:
+        return lambda *inputs: [node.apply(*map(jnp.transpose, inputs))[0].T]
+    if node.name in ("reduce_sum", "reduce_max") and _is_narrow(node.inputs[0]):
+        axes = tuple(sorted(1 - axis for axis in node.params["axes"]))
+        return lambda x: [node.apply(x.T, axes=axes)[0].T]
+    if not _is_matrix_product(node):
+        return None
 
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
+    def product(*inputs: jnp.ndarray) -> list[jnp.ndarray]:
+        sides = zip(node.inputs, inputs, node.params["dimension_numbers"][0], strict=True)
+        (x, i), (y, j) = ((a.T, 1 - k) if _is_narrow(v) else (a, k) for v, a, (k,) in sides)
+        return [node.apply(y, x, dimension_numbers=(((j,), (i,)), ((), ())))[0].T]
 
-    for equation in jaxpr.eqns:
-        results = _apply_transposed(equation, read(equation.invars))
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
-
-
-def _apply_transposed(equation: JaxprEqn, inputs: list[Any]) -> Sequence[Array]:
-    """Transposes narrow inputs, and the result back. XLA cancels the pairs between equations."""
-    primitive, options = equation.primitive, equation.params
-    if any(map(_is_narrow, [*equation.invars, *equation.outvars])):
-        if primitive.name in ("jit", "custom_jvp_call"):
-            return _run_transposed(options.get("jaxpr") or options["call_jaxpr"], inputs)
-        if primitive.name in _ANY_LAYOUT:
-            return [primitive.bind(*map(jnp.transpose, inputs), **options).T]
-        if primitive.name in ("reduce_sum", "reduce_max") and _is_narrow(equation.invars[0]):
-            axes = tuple(sorted(1 - axis for axis in options["axes"]))
-            return [primitive.bind(jnp.transpose(inputs[0]), **{**options, "axes": axes}).T]
-        if primitive.name == "dot_general" and _is_matrix_product(equation, inputs):
-            sides = zip(equation.invars, inputs, options["dimension_numbers"][0], strict=True)
-            (x, i), (y, j) = ((a.T, 1 - k) if _is_narrow(v) else (a, k) for v, a, (k,) in sides)
-            swapped = ((j,), (i,)), ((), ())
-            return [primitive.bind(y, x, **{**options, "dimension_numbers": swapped}).T]
-    return evaluate(equation, *inputs)
+    return product
 
 
-def _is_matrix_product(equation: JaxprEqn, inputs: Sequence[Array]) -> bool:
-    (summed, _), (stacked, _) = equation.params["dimension_numbers"]
-    is_plain = not stacked and equation.params["out_sharding"] is None
-    return len(summed) == 1 and is_plain and all(x.ndim == 2 for x in inputs)
+def _is_matrix_product(node: Node) -> bool:
+    if node.name != "dot_general" or node.params["out_sharding"] is not None:
+        return False
+    _, (stacked, _) = node.params["dimension_numbers"]
+    return not stacked and all(len(value.shape) == 2 for value in (*node.inputs, *node.outputs))

@@ -1,18 +1,38 @@
-"""Max pooling of maps laid out as (height, width, batch, channel), with a cheap gradient."""
+"""Max pooling over 2 x 2 windows with stride 2, whose gradient XLA takes slowly on CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from research.tracing.graph import Node
 
-def max_pool(x: Array) -> Array:
-    """The maximum of each 2x2 window, with stride 2. Odd sizes are rounded up.
 
-    As in PyTorch, a window's whole gradient goes to its first maximum.
-    """
+def fast_pooling(node: Node) -> Callable[..., Any] | None:
+    """The rule that replaces such a `lax.reduce_window`. Ties go to the first maximum, as there."""
+    if node.name != "reduce_window_max":
+        return None
+    options, window = node.params, node.params["window_dimensions"]
+    is_plain = (
+        sorted(window) == [1, 1, 2, 2]
+        and options["window_strides"] == window
+        and {*options["base_dilation"], *options["window_dilation"]} == {1}
+        and all(a == 0 <= b < n for (a, b), n in zip(options["padding"], window, strict=True))
+    )
+    axes = tuple(axis for axis, size in enumerate(window) if size == 2)
+    return (lambda x: [_pool(x, axes, node.outputs[0].shape)]) if is_plain else None
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _pool(x: Array, axes: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+    rows, columns = (shape[axis] for axis in axes)
+    x = jnp.moveaxis(x, axes, (0, 1))[: 2 * rows, : 2 * columns]
     height, width, *rest = x.shape
     x = jnp.pad(x, ((0, height % 2), (0, width % 2), (0, 0), (0, 0)), constant_values=-jnp.inf)
-    return _window_max(x.reshape(len(x) // 2, 2, -1, 2, *rest))
+    return jnp.moveaxis(_window_max(x.reshape(rows, 2, columns, 2, *rest)), (0, 1), axes)
 
 
 def _corners(windows: Array) -> list[Array]:

@@ -13,7 +13,7 @@ from research.errors import InputError
 from research.objective import Objective
 from research.probes.common import Loss, bind, full_precision
 from research.tracing.capture import Captured, capture
-from research.tracing.graph import trace
+from research.tracing.graph import graph_of
 from research.tracing.layers import Layers, layer_groups, leaf_paths
 from research.tracing.sites import Role, find_sites
 
@@ -77,7 +77,7 @@ def _measure(
 ) -> tuple[Anatomy, Captured]:
     objective = bind(loss, batch)
     layers = {k: list(v) for k, v in stated} if stated else layer_groups(objective, params)
-    graph = trace(objective, params)
+    graph = graph_of(objective, params)
     if not graph.result.learned:
         raise InputError(
             "The loss does not depend on the model that it is given. In loss_fn(model, batch), "

@@ -7,17 +7,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from research.cpu.pooling import max_pool
 from research.models.activations import ACTIVATIONS
 from research.models.architecture import LayerSpec
-from research.models.convolution import convolve
+from research.models.convolution import plain_convolution
 from research.models.noise import add_noise, dropout
 from research.models.norms import NORMS, normalize
 
 # As in PyTorch. Flax's 0.99 leaves short runs with stale test statistics.
 STATISTICS_MOMENTUM = 0.9
-# Up to this many multiplications, calling a matrix-product library costs more than the work.
-TINY_PRODUCT = 1024
+HALVING = (2, 2, 1, 1)  # The window and the stride of a pooling.
 
 Tap = Callable[[str, str, Array], Array]
 """Sees, and may replace, a value inside the net: `tap(layer, point, value) -> value`.
@@ -54,16 +52,16 @@ class Layer(nnx.Module):
         y = ACTIVATIONS[self.spec.activation](tap(self.name, "preactivation", y), self.spec.pieces)
         if self.spec.pool == "global":
             return y.max((0, 1), keepdims=True)
-        return max_pool(y) if self.spec.pool == "half" else y
+        if self.spec.pool == "half":
+            return jax.lax.reduce_window(y, -jnp.inf, jax.lax.max, HALVING, HALVING, "SAME")
+        return y
 
     def affine(self, x: Array) -> Array:
         kernel = self.kernel[...]
         if kernel.ndim == 4:
-            y = convolve(x, kernel)
+            y = plain_convolution(x, kernel)
         else:
-            x = jnp.moveaxis(x, -2, 0).reshape(x.shape[-2], -1)
-            tiny = len(x) * kernel.size <= TINY_PRODUCT
-            y = (x[:, :, None] * kernel).sum(1) if tiny else x @ kernel
+            y = jnp.moveaxis(x, -2, 0).reshape(x.shape[-2], -1) @ kernel
         return y + self.bias[...] if hasattr(self, "bias") else y
 
     def _normalize(self, y: Array, training: bool) -> Array:

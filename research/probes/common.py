@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree, Scalar
 
-from research.cpu.convolutions import fast_convolutions
+from research.cpu import accelerate
 from research.objective import Inputs, PureLoss, pure
 
 SMALL_LEAF = 2**14  # Copying such leaves together is cheaper than compiling a sum for each.
@@ -29,7 +29,7 @@ def bind(loss: Loss, batch: Inputs) -> Callable[[PyTree], Scalar]:
 
 def bind_fast(loss: Loss, batch: Inputs) -> Callable[[PyTree], Scalar]:
     """The same, with convolutions that are fit to run in a loop."""
-    return fast_convolutions(bind(loss, batch))
+    return accelerate(bind(loss, batch))
 
 
 def full_precision() -> AbstractContextManager[Any]:

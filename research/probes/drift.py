@@ -1,39 +1,17 @@
 """Gradient drift: how much the earlier layers' update changes a layer's gradient."""
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Literal
 from jaxtyping import Array, Float, PyTree, Scalar
 
-from research.cpu.narrow import traced_gradient
+from research.cpu import is_active, value_and_grad
+from research.cpu.staged_drift import MAX_LAYERS_UNROLLED, Leaves, in_stages
 from research.objective import Inputs, parameters_of_other
-from research.probes.common import (
-    Loss,
-    Model,
-    bind,
-    distance,
-    map_alike,
-    norm,
-    probe,
-    widen,
-)
-from research.tracing.graph import prune
+from research.probes.common import Loss, Model, bind, distance, map_alike, norm, probe, widen
 from research.tracing.layers import Groups, Layers, layer_groups, stated_groups
-
-# Unrolled, XLA shares the forward passes and drops the unread weight gradients, but the program
-# grows with the square of the depth.
-MOST_LAYERS_UNROLLED = 20
-# A deeper net is cut at these shares of its depth, with a loop over each stage's layers. Early
-# layers have the longest passes, so their stages are short.
-STAGE_ENDS = (0.2, 0.42, 0.68, 1)
-MOST_LAYERS_STAGED = 40  # Beyond this, one loop: it runs 1.6 times as long, and compiles in half.
-
-Leaves = list[Array]
-ByLeaf = dict[int, Array]
 
 
 class Drift(NamedTuple):
@@ -78,12 +56,15 @@ def _drift(
     groups: Groups | None,
 ) -> Drift:
     layers = groups or tuple(map(tuple, layer_groups(bind(loss, batch), params).values()))
-    old, new = jax.tree.leaves(params), jax.tree.leaves(new_params)
-    traced = traced_gradient(loss, params, batch)
-    before = _specialize(traced, dict(enumerate(old)), range(len(old)))({})
-    after = dict(before)
-    for first, end in itertools.pairwise(_stage_ends(len(layers))):
-        after |= _stage(traced, old, new, layers[:first], layers[first:end])
+    (old, structure), new = jax.tree.flatten(params), jax.tree.leaves(new_params)
+
+    @jax.jit
+    def gradient(leaves: Leaves) -> Leaves:
+        return jax.tree.leaves(value_and_grad(loss)(structure.unflatten(leaves), batch)[1])
+
+    use_stages = len(layers) > MAX_LAYERS_UNROLLED and is_active("staged_drift")
+    before = gradient(old)
+    after = (in_stages if use_stages else _after_earlier_layers)(gradient, old, new, layers)
 
     def compare(old: Leaves, new: Leaves, before: Leaves, after: Leaves) -> tuple[Array, ...]:
         moved = jnp.stack([jnp.any(a != b) for a, b in zip(old, new, strict=True)]).any()
@@ -98,73 +79,16 @@ def _drift(
     return Drift(jnp.where(same, 0, l2), jnp.where(same & ~jnp.isnan(cosine), 1, cosine))
 
 
-def _stage_ends(layers: int) -> list[int]:
-    """The first stage is always the first layer, whose G' is G."""
-    if layers <= MOST_LAYERS_UNROLLED:
-        return list(range(1, layers + 1))
-    shares = STAGE_ENDS if layers <= MOST_LAYERS_STAGED else (1,)
-    return [1, *(round(share * layers) for share in shares)]
-
-
-def _stage(traced: ClosedJaxpr, old: Leaves, new: Leaves, earlier: Groups, stage: Groups) -> ByLeaf:
-    """G' for the layers of one stage."""
-    depth = {leaf: i for i, layer in enumerate(stage) for leaf in layer}
-    known = dict(enumerate(old)) | {leaf: new[leaf] for layer in earlier for leaf in layer}
-    varying = [leaf for layer in stage[:-1] for leaf in layer]
-    gradient = _specialize(
-        traced, {i: x for i, x in known.items() if i not in varying}, list(depth)
-    )
-    if not varying:
-        return gradient({})
-
-    # Each layer has a flag of its own. Compared with a counter, each would be a kernel to compile.
-    def visit(_: Array, carry: tuple[Leaves, ByLeaf]) -> tuple[Leaves, ByLeaf]:
-        moved, found = carry
-        now = gradient({i: jnp.where(moved[depth[i]], new[i], old[i]) for i in varying})
-        found = {i: jnp.where(moved[depth[i]], found[i], now[i]) for i in depth}
-        return [jnp.array(True), *moved[:-1]], found
-
-    start = [jnp.array(False)] * len(stage), {i: jnp.zeros_like(old[i]) for i in depth}
-    return jax.lax.fori_loop(0, len(stage), visit, start)[1]
-
-
-def _specialize(
-    traced: ClosedJaxpr, known: Mapping[int, Array], wanted: Sequence[int]
-) -> Callable[[ByLeaf], ByLeaf]:
-    """The `wanted` leaves' gradients, as a function of the leaves that are not `known`.
-
-    What depends on known leaves alone is computed at once, since XLA would leave it in the loop.
-    """
-    jaxpr = traced.jaxpr
-    results = [jaxpr.outvars[1 + leaf] for leaf in wanted]
-    live, needed = prune(
-        jaxpr.eqns,
-        _variables(results),
-        lambda e: (_variables(e.invars), e.outvars, bool(e.effects)),
-    )
-    unknown = {i: v for i, v in enumerate(jaxpr.invars) if i not in known}
-    varying, fixed, rest = set(unknown.values()), [], []
-    for equation in live:
-        if varying.isdisjoint(_variables(equation.invars)):
-            fixed.append(equation)
-        else:
-            rest.append(equation)
-            varying.update(equation.outvars)
-    shared = [v for v in needed if v not in varying]
-    head = jaxpr.replace(invars=[jaxpr.invars[i] for i in known], eqns=fixed, outvars=shared)
-    values = jax.core.eval_jaxpr(head, traced.consts, *known.values())
-    inputs = [*shared, *unknown.values()]
-    tail = jaxpr.replace(constvars=[], invars=inputs, eqns=rest, outvars=results)
-
-    def gradient(leaves: ByLeaf) -> ByLeaf:
-        found = jax.core.eval_jaxpr(tail, [], *values, *(leaves[i] for i in unknown))
-        return dict(zip(wanted, found, strict=True))
-
-    return gradient
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
+def _after_earlier_layers(
+    gradient: Callable[[Leaves], Leaves], old: Leaves, new: Leaves, layers: Groups
+) -> Leaves:
+    """G' of every leaf. The compiler shares the passes' common work, and drops what is unread."""
+    moved, after = list(old), gradient(old)
+    for layer in layers:
+        found = gradient(moved)
+        for leaf in layer:
+            after[leaf], moved[leaf] = found[leaf], new[leaf]
+    return after
 
 
 def _cosine(a: Leaves, b: Leaves) -> Scalar:

@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree, Scalar
 
-from research.cpu.narrow import traced_gradient
+from research.cpu import value_and_grad
 from research.objective import Inputs
 from research.probes.common import Loss, Model, distance, norm, probe
 
@@ -38,17 +37,14 @@ def step_sweep(
 
 @probe()
 def _step_sweep(loss: Loss, params: PyTree, batch: Inputs, sizes: Array) -> StepSweep:
-    value_and_gradient = jaxpr_as_fun(traced_gradient(loss, params, batch))
-    weights = jax.tree.leaves(params)
-
     def visit(gradient: PyTree, size: Array) -> tuple[PyTree, tuple[Scalar, Scalar]]:
-        moved = [w - size.astype(g.dtype) * g for w, g in zip(weights, gradient, strict=True)]
-        value, *there = value_and_gradient(*moved)
+        moved = jax.tree.map(lambda w, g: w - size.astype(g.dtype) * g, params, gradient)
+        value, there = value_and_grad(loss)(moved, batch)
         kept = jax.tree.map(lambda new, g: jnp.where(size == 0, new, g), there, gradient)
         return kept, (value, distance(there, gradient))
 
     # A first step of size 0 finds g, so that the net is compiled only once.
-    zeros = jax.tree.map(jnp.zeros_like, weights)
+    zeros = jax.tree.map(jnp.zeros_like, params)
     gradient, found = jax.lax.scan(visit, zeros, jnp.append(0, sizes))
     losses, changes = (values[1:] for values in found)
     length = norm(gradient)

@@ -4,17 +4,16 @@ After Li et al., "Visualizing the Loss Landscape of Neural Nets", 2018.
 """
 
 import functools
-import math
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 
+from research.cpu import is_active
+from research.cpu.linear_head import split_linear_head
 from research.errors import InputError
 from research.objective import Inputs, Objective, parameters_of_other, plain_keys, pure
 from research.probes.chunks import mean_over_chunks
@@ -170,55 +169,15 @@ def _masked_losses(
 def _losses(
     loss: Loss, params: PyTree, directions: list[PyTree], points: Array, batch: Inputs
 ) -> Array:
-    """The loss at each point. Whatever is linear in the parameters is linear in the point too."""
-    head, tail = _split_linear_head(bind_fast(loss, batch), params)
-    centre, *slopes = map(head, [params, *directions])
+    function, moving = bind_fast(loss, batch), [params, *directions]
+    if is_active("linear_head"):
+        head, function = split_linear_head(function, params)
+        moving = [head(*jax.tree.leaves(tree)) for tree in moving]
 
     def at(point: Array) -> Scalar:
-        def move(value: Array, *slopes: Array) -> Array:
-            steps = zip(point.astype(value.dtype), slopes, strict=True)
-            return sum((distance * slope for distance, slope in steps), value)
+        def move(centre: Array, *slopes: Array) -> Array:
+            return sum(map(jnp.multiply, point.astype(centre.dtype), slopes), centre)
 
-        return tail(jax.tree.map(move, centre, *slopes))
+        return function(jax.tree.map(move, *moving))
 
     return widen(jax.lax.map(at, points))
-
-
-def _split_linear_head(
-    function: Callable[[PyTree], Scalar], params: PyTree
-) -> tuple[Callable[[PyTree], list[Array]], Callable[[list[Array]], Scalar]]:
-    """`head` and `tail` with function(p) = tail(head(p)), where `head` is linear.
-
-    The head takes over products of fixed data with a kernel: most of the work of an MLP.
-    """
-    traced = jax.make_jaxpr(function)(params)
-    jaxpr = traced.jaxpr
-    linear, varying = dict.fromkeys(jaxpr.invars), set(jaxpr.invars)
-    fixed, first, rest = [], [], []
-    for equation in jaxpr.eqns:
-        inputs = [v for v in equation.invars if not isinstance(v, Literal) and v in varying]
-        if not inputs and not equation.effects:
-            fixed.append(equation)
-            continue
-        varying.update(equation.outvars)
-        if len(inputs) == 1 and inputs[0] in linear and _worth_sharing(equation):
-            first.append(equation)
-            linear.update(dict.fromkeys(equation.outvars))
-        else:
-            rest.append(equation)
-    # Both parts hold the fixed equations; XLA drops those that a part does not use.
-    head = jaxpr.replace(eqns=fixed + first, outvars=list(linear), effects=frozenset())
-    tail = jaxpr.replace(eqns=fixed + rest, invars=list(linear))
-    return (
-        lambda params: jax.core.eval_jaxpr(head, traced.consts, *jax.tree.leaves(params)),
-        lambda values: jax.core.eval_jaxpr(tail, traced.consts, *values)[0],
-    )
-
-
-def _worth_sharing(equation: JaxprEqn) -> bool:
-    """Whether this is a long product, or only rearranges a kernel on its way to one."""
-    if equation.primitive is not jax.lax.dot_general_p:
-        return equation.primitive in (jax.lax.reshape_p, jax.lax.transpose_p)
-    (summed, _), _ = equation.params["dimension_numbers"]
-    left: Any = equation.invars[0].aval
-    return math.prod(left.shape[axis] for axis in summed) >= 32

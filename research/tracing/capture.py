@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree, Scalar
 
-from research.cpu.convolutions import fast_convolutions
+from research.cpu.passes import fast_convolutions
 from research.probes.common import Loss, Model, bind, map_alike, probe
 from research.probes.layer_stats import HISTOGRAM_BINS, ActivationStats, activation_stats
-from research.tracing.graph import Graph, Value, run, trace
+from research.tracing.graph import Graph, Value, graph_of, run
 from research.tracing.layers import Groups, Layers, layer_groups, stated_groups
 from research.tracing.paths import Activation, Units
 from research.tracing.sites import Layout, find_sites
@@ -112,7 +112,7 @@ def _layer_activations(
 ) -> ActivationStats:
     objective = bind(loss, batch)
     layers = {str(i): g for i, g in enumerate(groups or layer_groups(objective, params).values())}
-    graph = trace(objective, params)
+    graph = graph_of(objective, params)
     layout = find_sites(graph, layers)
     wanted = _wanted(layout)
 

@@ -1,23 +1,26 @@
 """Which parameters form a layer, and in which order the layers are called."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jaxtyping import PyTree
 
 from research.errors import InputError, unknown
 from research.objective import parameters, path_name, pure
 from research.probes.common import Loss, Model, bind
+from research.tracing.graph import CALLS, Graph, Value, from_jaxpr
 
 Layers = Sequence[str] | Mapping[str, Sequence[str]]
 """Paths such as "block/conv" from input to output, or names that each group several paths."""
 
 Groups = tuple[tuple[int, ...], ...]
+"""For each layer, the indices of its leaves."""
+
+# The order is only read, so one pass through a scan's body is enough.
+_OPENED = CALLS | {"scan", "custom_jvp_call", "custom_vjp_call", "shard_map"}
 
 
 def layer_groups(
@@ -31,8 +34,7 @@ def layer_groups(
     if layers is not None:
         return _find(params, layers)
     paths = leaf_paths(params)
-    jaxpr = jax.make_jaxpr(loss)(params).jaxpr
-    first_use = _first_uses(jaxpr)
+    first_use = _first_uses(from_jaxpr(jax.make_jaxpr(loss)(params), _OPENED))
     groups: dict[str, list[int]] = {}
     for leaf in sorted(range(len(paths)), key=first_use.__getitem__):
         groups.setdefault(paths[leaf].rpartition("/")[0] or paths[leaf], []).append(leaf)
@@ -51,6 +53,7 @@ def stated_groups(model: Model, layers: Layers | None) -> Groups | None:
 
 
 def leaf_paths(tree: PyTree) -> list[str]:
+    """The path of each leaf, such as "block/conv/kernel"."""
     return [path_name(keys) for keys, _ in jax.tree.leaves_with_path(tree)]
 
 
@@ -81,43 +84,21 @@ def _as_list(prefixes: str | Sequence[str]) -> Sequence[str]:
     return [prefixes] if isinstance(prefixes, str) else prefixes
 
 
-def _first_uses(jaxpr: Jaxpr) -> list[tuple[float, float]]:
-    """For each input, when it first meets another array, and when it is first read at all.
+def _first_uses(graph: Graph) -> list[tuple[float, float]]:
+    """For each parameter, when it first meets another array, and when it is first read at all.
 
     A cast or a weight penalty reads every parameter before the net runs, but meets nothing else.
     """
-    met: dict[int | None, int] = {}
-    read: dict[int | None, int] = {}
-    clock = itertools.count()
-
-    def walk(jaxpr: Jaxpr, given: Sequence[int | None]) -> list[int | None]:
-        """Takes, and returns, the one input that each value is made from, if there is only one."""
-        source: dict[Any, int | None] = dict(zip(jaxpr.invars, given, strict=True))
-
-        def of(variables: Sequence[Any]) -> list[int | None]:
-            return [None if isinstance(v, Literal) else source.get(v) for v in variables]
-
-        for equation in jaxpr.eqns:
-            inner = next(iter(jaxprs_in_params(equation.params)), None)
-            if inner is not None and len(inner.invars) == len(equation.invars):
-                source.update(zip(equation.outvars, walk(inner, of(equation.invars)), strict=False))
-                continue
-            now, inputs = next(clock), list(zip(equation.invars, of(equation.invars), strict=True))
-            sources = {leaf for v, leaf in inputs if leaf is not None or _is_array(v)}
-            for leaf in sources - {None}:
-                read.setdefault(leaf, now)
-                if len(sources) > 1:
-                    met.setdefault(leaf, now)
-            if len(sources) == 1:
-                summed_up = any(_is_array(v) for v, _ in inputs)
-                kept = [v for v in equation.outvars if _is_array(v) or not summed_up]
-                source.update(dict.fromkeys(kept, sources.pop()))
-        return of(jaxpr.outvars)
-
-    leaves = range(len(jaxpr.invars))
-    walk(jaxpr, leaves)
-    return [(met.get(leaf, math.inf), read.get(leaf, math.inf)) for leaf in leaves]
-
-
-def _is_array(variable: Any) -> bool:
-    return bool(variable.aval.shape)
+    made_from: dict[Value, Value] = {value: value for value in graph.parameters}
+    met: dict[Value | None, int] = {}
+    read: dict[Value | None, int] = {}
+    for now, node in enumerate(graph.nodes):
+        sources = {made_from.get(v) for v in node.inputs if v in made_from or v.shape}
+        for source in sources:
+            read.setdefault(source, now)
+            if len(sources) > 1:
+                met.setdefault(source, now)
+            elif source is not None:  # A sum of all its entries, as in a penalty, is not followed.
+                is_array = any(value.shape for value in node.inputs)
+                made_from |= {v: source for v in node.outputs if v.shape or not is_array}
+    return [(met.get(value, math.inf), read.get(value, math.inf)) for value in graph.parameters]

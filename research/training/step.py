@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar
 
 from research.config import RunConfig
-from research.cpu.convolutions import fast_convolutions
+from research.cpu.passes import fast_convolutions
 from research.data.batches import Split, augment, scale_inputs
 from research.losses import LOSSES, Criterion
 from research.models.architecture import LayerSpec
@@ -103,7 +103,7 @@ class Task:
 
     def fit_for_loops(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, free of the native convolutions that only the user's own model has."""
-        return function if self.specs else fast_convolutions(function)
+        return fast_convolutions(function)
 
     def initial_state(self, member: Member, inputs: Callable[[], Array]) -> State:
         params, statistics = self.net.init(self.config.model, member.key(INIT), inputs)
