@@ -159,20 +159,17 @@ def test_a_step_that_overflows_makes_beta_infinite():
     assert found.beta == np.inf
 
 
-def test_a_new_batch_does_not_compile_again():
-    traces = []
-
-    def loss(params, batch):
-        traces.append(1)
-        return tanh_loss(params, (batch["x"], 0))
+def test_a_new_batch_does_not_compile_again(caplog):
+    def measure(x):
+        research.gradient_drift(lambda p, x: tanh_loss(p, (x, 0)), params, params, batch=x)
+        research.step_sweep(lambda p, x: tanh_loss(p, (x, 0)), params, [0.1, 1.0], batch=x)
 
     params, (x, _) = tanh_net(2, 0)
-    for i in range(200):
-        research.gradient_drift(loss, params, params, batch={"x": x + i})
-        research.step_sweep(loss, params, [0.1, 1.0], batch={"x": x + i})
-        if i == 0:
-            first = len(traces)
-    assert len(traces) == first
+    measure(x)
+    with jax.log_compiles():
+        for i in range(20):
+            measure(x + i)
+    assert not [record for record in caplog.records if "Compiling" in record.message]
 
 
 def test_a_closure_sees_its_new_data():

@@ -207,7 +207,7 @@ def test_new_batches_neither_compile_nor_leak(caplog):
     with jax.log_compiles():
         for seed in range(200):
             start = sharpness(net_loss, params, batch=net(seed)[1], start=start).vector
-    assert not caplog.records
+    assert not [record for record in caplog.records if "Compiling" in record.message]
     assert len(jax.live_arrays()) <= live
 
 

@@ -28,11 +28,9 @@ def examples_last(function: Function) -> Function:
 
     XLA's CPU code is vectorized along the last axis, which so few units cannot fill.
     """
-    return (
-        rewrite(function, _transposed, _is_mostly_narrow)
-        if is_active("examples_last")
-        else function
-    )
+    if not is_active("examples_last"):
+        return function
+    return rewrite(function, _transposed, when=_is_mostly_narrow)
 
 
 def _is_mostly_narrow(graph: Graph) -> bool:

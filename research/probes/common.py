@@ -1,8 +1,7 @@
 """What probes share: a calling convention, and norms that stay in range."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +10,8 @@ import numpy as np
 from jaxtyping import PyTree, Scalar
 
 from research.cpu import accelerate
-from research.objective import Inputs, PureLoss, pure
+from research.objective import Inputs, pure
+from research.tracing.program import full_precision
 
 SMALL_LEAF = 2**14  # Copying such leaves together is cheaper than compiling a sum for each.
 
@@ -32,37 +32,16 @@ def bind_fast(loss: Loss, batch: Inputs) -> Callable[[PyTree], Scalar]:
     return accelerate(bind(loss, batch))
 
 
-def full_precision() -> AbstractContextManager[Any]:
-    """Full float32 products, unless the caller states otherwise: TF32 swamps small differences."""
-    stated = jax.config.values["jax_default_matmul_precision"]
-    return jax.default_matmul_precision(stated or "highest")
-
-
-def compiled(piece: Callable[..., Any], loss: PureLoss, *static: str) -> Callable[..., Any]:
-    """`piece(loss, ...)`, jitted over its other arguments.
-
-    The program is kept for as long as an equal loss is passed, unless that closes over its data,
-    which may have changed since the last call.
-    """
-    return _compile_once(piece, loss, static)
-
-
-def _compile(piece: Callable[..., Any], loss: PureLoss, static: tuple[str, ...]) -> Any:
-    return jax.jit(functools.partial(piece, loss), static_argnames=static)
-
-
-_compile_once = functools.lru_cache(maxsize=64)(_compile)
-
-
 def probe(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Makes `f(pure loss, params, batch, ...)` one full-precision program that takes any model."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        jitted = jax.jit(function, static_argnums=0, static_argnames=static)
+
         @functools.wraps(function)
         def call(loss: Loss, model: Model, batch: Any, **options: Any) -> Any:
-            loss, params, batch = pure(loss, model, batch)
             with full_precision():
-                return compiled(function, loss, *static)(params, batch, **options)
+                return jitted(*pure(loss, model, batch), **options)
 
         return call
 
@@ -86,6 +65,7 @@ def norm(tree: PyTree) -> Scalar:
 
 
 def distance(a: PyTree, b: PyTree) -> Scalar:
+    """The norm of the difference."""
     return norm(jax.tree.map(jnp.subtract, widen(a), widen(b)))
 
 
@@ -98,10 +78,9 @@ def map_alike(function: Callable[..., PyTree], calls: Sequence[Sequence[PyTree]]
     for i, arguments in enumerate(calls):
         leaves, structure = jax.tree.flatten(arguments)
         alike.setdefault((structure, *((x.shape, x.dtype) for x in leaves)), []).append(i)
-    results = [jax.vmap(function)(*stack([calls[i] for i in group])) for group in alike.values()]
+    results = [
+        jax.vmap(function)(*jax.tree.map(lambda *x: jnp.stack(x), *(calls[i] for i in group)))
+        for group in alike.values()
+    ]
     order = np.argsort([i for group in alike.values() for i in group])
     return jax.tree.map(lambda *parts: jnp.concatenate(parts)[order], *results)
-
-
-def stack(trees: Iterable[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)

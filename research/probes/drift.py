@@ -15,8 +15,10 @@ from research.tracing.layers import Groups, Layers, layer_groups, stated_groups
 
 
 class Drift(NamedTuple):
-    l2: Float[Array, " layer"]
-    cosine: Float[Array, " layer"]
+    """How far each layer's gradient G' is from G, from the input to the output."""
+
+    l2: Float[Array, " layer"]  # ||G - G'||.
+    cosine: Float[Array, " layer"]  # The cosine of the angle between them.
 
 
 def gradient_drift(
@@ -49,11 +51,7 @@ def gradient_drift(
 
 @probe("groups")
 def _drift(
-    loss: Loss,
-    params: PyTree,
-    batch: Inputs,
-    new_params: PyTree,
-    groups: Groups | None,
+    loss: Loss, params: PyTree, batch: Inputs, new_params: PyTree, groups: Groups | None
 ) -> Drift:
     layers = groups or tuple(map(tuple, layer_groups(bind(loss, batch), params).values()))
     (old, structure), new = jax.tree.flatten(params), jax.tree.leaves(new_params)

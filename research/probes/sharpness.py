@@ -1,5 +1,6 @@
 """Sharpness: the largest eigenvalue of the loss's Hessian."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -8,14 +9,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from research.errors import InputError
-from research.objective import Inputs, Objective, pure
-from research.probes.chunks import mean_over_chunks
-from research.probes.common import Loss, Model, bind, bind_fast, compiled, full_precision, norm
+from research.objective import Inputs
+from research.probes.chunks import Chunks
+from research.probes.common import Loss, Model, bind, bind_fast, norm
 from research.probes.lanczos import Product, Vector, extreme_eigenpairs, random_signs, unit
 from research.tracing.layers import Layers, layer_groups
+from research.tracing.program import full_precision
 
 
 class Sharpness(NamedTuple):
+    """The largest eigenvalues of the Hessian, with their vectors."""
+
     value: Scalar  # The largest eigenvalue, with its sign.
     residual: Scalar  # |H v - value v|. An eigenvalue lies within this distance of `value`.
     converged: Bool[Array, ""]  # Whether every eigenvalue asked for met the tolerance.
@@ -68,7 +72,8 @@ def sharpness(
       lowest: Also find the most negative eigenvalue.
       by_layer: Also give each layer's share of the eigenvector. Stating `layers` implies it.
     """
-    loss, params, batch = objective = pure(loss, params, batch)
+    chunks = Chunks(loss, params, batch, chunk_size)
+    params = chunks.params
     count = sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
     if not 1 <= top_k <= count:
         raise InputError(f"top_k must be from 1 to the {count} parameters, not {top_k}.")
@@ -78,7 +83,7 @@ def sharpness(
         )
     key = jax.random.key(0) if key is None else key
     with full_precision():
-        multiply = hessian_product(objective, chunk_size)
+        multiply = hessian_product(chunks)
         guess, checks = jnp.zeros_like(flatten(params)), 0
         if start is not None:
             guess, checks = _direction(start, guess), 1
@@ -95,7 +100,7 @@ def sharpness(
     vector, shares = unflatten(pairs.vectors[0], params), None
     if by_layer or layers is not None:
         squares = jnp.stack([jnp.square(leaf).sum() for leaf in jax.tree.leaves(vector)])
-        groups = layer_groups(bind(loss, batch), params, layers)
+        groups = layer_groups(bind(chunks.loss, chunks.batch), params, layers)
         shares = jnp.stack([squares[jnp.array(leaves)].sum() for leaves in groups.values()])
     return Sharpness(
         value=pairs.values[0],
@@ -128,31 +133,29 @@ def _warm_start(guess: Vector, product: Vector, key: PRNGKeyArray, tolerance: fl
     return jnp.where(moved, guess + 0.1 * noise, 0)
 
 
-def hessian_product(objective: Objective, chunk_size: int | None) -> Product:
+def hessian_product(chunks: Chunks) -> Product:
     """v -> H v, on vectors laid out by `flatten`."""
-    loss, params, batch = objective
-    if chunk_size is None:
+    params = chunks.params
+    if chunks.is_whole:
         # The forward and backward passes are the same for every v, so they are done once.
-        linear = compiled(_linearize_gradient, loss)(params, batch)
-        apply = compiled(_apply, loss)
-        return lambda vector: apply(linear, params, vector)
-    product = compiled(_product, loss)
-    return lambda vector: mean_over_chunks(
-        lambda chunk: product(params, chunk, vector), batch, chunk_size
-    )
+        return functools.partial(_apply, _linearize(chunks.loss, chunks.batch, params), params)
+    return lambda vector: chunks.mean(functools.partial(_product, params=params, vector=vector))
 
 
-def _linearize_gradient(loss: Loss, params: PyTree, batch: Inputs) -> Any:
+@functools.partial(jax.jit, static_argnums=0)
+def _linearize(loss: Loss, batch: Inputs, params: PyTree) -> Any:
     # H is symmetric, so the pullback of the gradient multiplies by it.
     return jax.vjp(jax.grad(bind_fast(loss, batch)), params)[1]
 
 
-def _apply(_: Loss, linear: Any, params: PyTree, vector: Vector) -> Vector:
+@jax.jit
+def _apply(linear: Any, params: PyTree, vector: Vector) -> Vector:
     return flatten(linear(unflatten(vector, params)))
 
 
-def _product(loss: Loss, params: PyTree, batch: Inputs, vector: Vector) -> Vector:
-    return _apply(loss, _linearize_gradient(loss, params, batch), params, vector)
+@functools.partial(jax.jit, static_argnums=0)
+def _product(loss: Loss, batch: Inputs, params: PyTree, vector: Vector) -> Vector:
+    return _apply(_linearize(loss, batch, params), params, vector)
 
 
 @jax.jit
@@ -165,6 +168,7 @@ def flatten(tree: PyTree) -> Vector:
 
 @jax.jit
 def unflatten(vectors: Float[Array, "*stack n"], like: PyTree) -> PyTree:
+    """The inverse of `flatten`, for one vector or a stack of them."""
     leaves, structure = jax.tree.flatten(like)
     ends = list(itertools.accumulate(leaf.size for leaf in leaves))
     parts = jnp.split(vectors, ends[:-1], axis=-1)

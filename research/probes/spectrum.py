@@ -8,25 +8,27 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from research.errors import InputError
-from research.objective import pure
-from research.probes.chunks import fori_loop, map_rows
-from research.probes.common import Loss, Model, full_precision, norm
+from research.probes.chunks import Chunks, fori_loop
+from research.probes.common import Loss, Model, norm
 from research.probes.lanczos import Product, Vector, random_signs, unit
 from research.probes.sharpness import flatten, hessian_product
+from research.tracing.program import full_precision
 
 
 class Trace(NamedTuple):
-    value: Scalar
-    standard_error: Scalar
+    """An estimate of the sum of the Hessian's eigenvalues."""
+
+    value: Scalar  # The mean over the samples.
+    standard_error: Scalar  # Of that mean.
 
 
 class SpectralDensity(NamedTuple):
     """A curve to draw, and the weighted points that it smooths. Each sums to 1."""
 
-    eigenvalue: Float[Array, " point"]
-    density: Float[Array, " point"]
-    nodes: Float[Array, "sample step"]
-    weights: Float[Array, "sample step"]
+    eigenvalue: Float[Array, " point"]  # The curve's x axis.
+    density: Float[Array, " point"]  # Its height there.
+    nodes: Float[Array, "sample step"]  # Each sample's estimates of eigenvalues.
+    weights: Float[Array, "sample step"]  # The share of the spectrum that each stands for.
 
 
 def hessian_trace(
@@ -48,22 +50,18 @@ def hessian_trace(
     """
     if samples < 2:
         raise InputError(f"A standard error needs at least 2 samples, not {samples}.")
-    objective = pure(loss, params, batch)
+    chunks = Chunks(loss, params, batch, chunk_size)
     with full_precision():
-        multiply, like = hessian_product(objective, chunk_size), flatten(objective.params)
+        multiply, like = hessian_product(chunks), flatten(chunks.params)
+        keys = jax.random.split(key, samples)
 
-        def estimate(key: PRNGKeyArray) -> Scalar:
-            signs = random_signs(key, like)
-            return signs @ multiply(signs)
+        def estimate(i: int, found: Array) -> Array:
+            signs = random_signs(keys[i], like)
+            return found.at[i].set(signs @ multiply(signs))
 
-        estimates = map_rows(estimate, jax.random.split(key, samples))
-    return _mean_with_error(estimates)
-
-
-@jax.jit
-def _mean_with_error(estimates: Array) -> Trace:
-    mean, count = estimates.mean(), len(estimates)
-    return Trace(mean, norm(estimates - mean) / (count * (count - 1)) ** 0.5)
+        estimates = fori_loop(samples, estimate, jnp.zeros(samples, like.dtype))
+    mean = estimates.mean()
+    return Trace(mean, norm(estimates - mean) / (samples * (samples - 1)) ** 0.5)
 
 
 def spectral_density(
@@ -92,13 +90,16 @@ def spectral_density(
     """
     if min(samples, steps, points) < 1 or width <= 0:
         raise InputError("samples, steps, points and width must all be positive.")
-    objective = pure(loss, params, batch)
+    chunks = Chunks(loss, params, batch, chunk_size)
     with full_precision():
-        multiply, like = hessian_product(objective, chunk_size), flatten(objective.params)
-        nodes, weights = map_rows(
-            lambda key: _quadrature(multiply, unit(random_signs(key, like)), steps),
-            jax.random.split(key, samples),
-        )
+        multiply, like = hessian_product(chunks), flatten(chunks.params)
+        keys, steps = jax.random.split(key, samples), min(steps, len(like))
+
+        def sample(i: int, found: Array) -> Array:
+            start = unit(random_signs(keys[i], like))
+            return found.at[:, i].set(_quadrature(multiply, start, steps))
+
+        nodes, weights = fori_loop(samples, sample, jnp.zeros((2, samples, steps), like.dtype))
     # A narrower bump would fall between the points, and its eigenvalue would not show.
     return _smooth(nodes, weights / samples, max(width, 1 / points), points)
 
@@ -115,41 +116,23 @@ def _smooth(nodes: Array, weights: Array, width: float, points: int) -> Spectral
     return SpectralDensity(grid, (bumps * weights[None]).sum(axis=(1, 2)), nodes, weights)
 
 
-class _Recurrence(NamedTuple):
-    """Lanczos with two vectors. They lose orthogonality, which quadrature does not need."""
+def _quadrature(multiply: Product, start: Vector, steps: int) -> Array:
+    """Nodes and weights that match the first 2 x `steps` moments, start . H^k start.
 
-    previous: Vector
-    current: Vector
-    diagonal: Float[Array, " step"]
-    off_diagonal: Float[Array, " step"]
-
-
-def _quadrature(multiply: Product, start: Vector, steps: int) -> tuple[Array, Array]:
-    """Nodes and weights that match the first 2 x `steps` moments, start . H^k start."""
-    zeros = jnp.zeros(min(steps, len(start)), start.dtype)
-    *_, diagonal, off_diagonal = fori_loop(
-        len(zeros),
-        lambda step, state: _advance(step, state, multiply(state.current)),
-        _Recurrence(jnp.zeros_like(start), start, zeros, zeros),
-    )
-    return _nodes_and_weights(diagonal, off_diagonal)
+    This is Lanczos with two vectors. They lose orthogonality, which quadrature does not need.
+    """
+    state = jnp.zeros_like(start), start, jnp.zeros((steps + 1, steps), start.dtype)
+    *_, matrix = fori_loop(steps, lambda i, state: _advance(i, *state, multiply(state[1])), state)
+    nodes, vectors = jnp.linalg.eigh(matrix[:-1], UPLO="L", symmetrize_input=False)
+    return jnp.stack([nodes, jnp.square(vectors[0])])
 
 
 @jax.jit
-def _nodes_and_weights(diagonal: Array, off_diagonal: Array) -> tuple[Array, Array]:
-    below = jnp.diag(off_diagonal[:-1], -1)
-    nodes, vectors = jnp.linalg.eigh(jnp.diag(diagonal) + below + below.T)
-    return nodes, jnp.square(vectors[0])
-
-
-@jax.jit
-def _advance(step: int, state: _Recurrence, product: Vector) -> _Recurrence:
-    previous, current, diagonal, off_diagonal = state
-    rest = product - off_diagonal[step - 1] * previous
+def _advance(i: int, previous: Vector, current: Vector, matrix: Array, product: Vector) -> Any:
+    """Adds column `i` to the lower half of the tridiagonal matrix."""
+    rest = product - matrix[i, i - 1] * previous
     overlap = current @ rest
     rest -= overlap * current
     # After a breakdown the vectors are zero, and add only nodes of weight zero.
     rest = jnp.where(norm(rest) > 10 * jnp.finfo(rest.dtype).eps * norm(product), rest, 0)
-    return _Recurrence(
-        current, unit(rest), diagonal.at[step].set(overlap), off_diagonal.at[step].set(norm(rest))
-    )
+    return current, unit(rest), matrix.at[i, i].set(overlap).at[i + 1, i].set(norm(rest))

@@ -13,10 +13,12 @@ from research.probes.common import Loss, Model, distance, norm, probe
 
 
 class StepSweep(NamedTuple):
-    loss: Float[Array, " size"]
-    gradient_change: Float[Array, " size"]
-    beta: Scalar
-    gradient_norm: Scalar
+    """What a step of each size a along the gradient g finds."""
+
+    loss: Float[Array, " size"]  # L(W - a g).
+    gradient_change: Float[Array, " size"]  # ||grad L(W - a g) - g||.
+    beta: Scalar  # The largest change per distance moved.
+    gradient_norm: Scalar  # ||g||.
 
 
 def step_sweep(

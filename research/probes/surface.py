@@ -15,14 +15,17 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 from research.cpu import is_active
 from research.cpu.linear_head import split_linear_head
 from research.errors import InputError
-from research.objective import Inputs, Objective, parameters_of_other, plain_keys, pure
-from research.probes.chunks import mean_over_chunks
-from research.probes.common import Loss, Model, bind_fast, compiled, full_precision, norm, widen
+from research.objective import Inputs, parameters_of_other, plain_keys
+from research.probes.chunks import Chunks
+from research.probes.common import Loss, Model, bind_fast, norm, widen
+from research.tracing.program import full_precision
 
 
 class Line(NamedTuple):
+    """Ready for `plot(line.x, line.loss)`."""
+
     loss: Float[Array, " x"]  # NaN where it was not finite.
-    x: Float[Array, " x"]
+    x: Float[Array, " x"]  # How far each point lies along the first direction.
     masked: Int[Array, ""]  # How many points that is.
 
 
@@ -30,8 +33,8 @@ class Surface(NamedTuple):
     """Ready for `contour(surface.x, surface.y, surface.loss)`."""
 
     loss: Float[Array, "y x"]  # NaN where it was not finite.
-    x: Float[Array, " x"]
-    y: Float[Array, " y"]
+    x: Float[Array, " x"]  # How far each point lies along the first direction.
+    y: Float[Array, " y"]  # The same along the second.
     masked: Int[Array, ""]  # How many cells that is.
 
 
@@ -81,8 +84,8 @@ def loss_surface(
     >>> float(surface.loss[25, 25])
     6.0
     """
-    objective, axis = pure(loss, params, batch), span * symmetric_axis(points)
-    return surface_along(objective, _directions(objective.params, key), axis, axis, chunk_size)
+    chunks, axis = Chunks(loss, params, batch, chunk_size), span * symmetric_axis(points)
+    return surface_along(chunks, _directions(chunks.params, key), axis, axis)
 
 
 def loss_line(
@@ -96,9 +99,9 @@ def loss_line(
     span: float = 1.0,
 ) -> Line:
     """`loss(params + x d1)`: the line y = 0 of `loss_surface` with the same key."""
-    objective = pure(loss, params, batch)
-    direction, _ = _directions(objective.params, key)
-    return _line(objective, direction, span * symmetric_axis(points), chunk_size)
+    chunks = Chunks(loss, params, batch, chunk_size)
+    direction, _ = _directions(chunks.params, key)
+    return _line(chunks, direction, span * symmetric_axis(points))
 
 
 def interpolate_loss(
@@ -118,9 +121,9 @@ def interpolate_loss(
     >>> interpolate_loss(jnp.square, jnp.array(0.0), jnp.array(2.0), points=3).loss.tolist()
     [0.0, 1.0, 4.0]
     """
-    objective, x = pure(loss, params, batch), 0.5 + (0.5 + margin) * symmetric_axis(points)
-    direction = jax.tree.map(jnp.subtract, parameters_of_other(params, other), objective.params)
-    return _line(objective, direction, x, chunk_size)
+    chunks = Chunks(loss, params, batch, chunk_size)
+    direction = jax.tree.map(jnp.subtract, parameters_of_other(params, other), chunks.params)
+    return _line(chunks, direction, 0.5 + (0.5 + margin) * symmetric_axis(points))
 
 
 def _directions(params: PyTree, key: PRNGKeyArray) -> list[PyTree]:
@@ -140,38 +143,31 @@ def symmetric_axis(points: int) -> Array:
     return jnp.asarray(np.arange(1 - points, points, 2) / (points - 1))
 
 
-def _line(objective: Objective, direction: PyTree, x: Array, chunk_size: int | None) -> Line:
-    losses = _masked_losses(objective, [direction], x[:, None], chunk_size)
+def _line(chunks: Chunks, direction: PyTree, x: Array) -> Line:
+    losses = _masked_losses(chunks, [direction], x[:, None])
     return Line(losses, x, jnp.isnan(losses).sum())
 
 
-def surface_along(
-    objective: Objective, directions: list[PyTree], x: Array, y: Array, chunk_size: int | None
-) -> Surface:
+def surface_along(chunks: Chunks, directions: list[PyTree], x: Array, y: Array) -> Surface:
+    """The loss at params + x directions[0] + y directions[1], for every x and y."""
     grid = jnp.stack(jnp.meshgrid(x, y), axis=-1).reshape(-1, 2)
-    losses = _masked_losses(objective, directions, grid, chunk_size)
+    losses = _masked_losses(chunks, directions, grid)
     return Surface(losses.reshape(len(y), len(x)), x, y, jnp.isnan(losses).sum())
 
 
-def _masked_losses(
-    objective: Objective,
-    directions: list[PyTree],
-    points: Float[Array, "point direction"],
-    chunk_size: int | None,
-) -> Float[Array, " point"]:
-    loss, params, batch = objective
-    on_chunk = functools.partial(compiled(_losses, loss), params, directions, points)
+def _masked_losses(chunks: Chunks, directions: list[PyTree], points: Array) -> Array:
+    moving = [chunks.params, *directions]
     with full_precision():
-        losses = mean_over_chunks(on_chunk, batch, chunk_size)
+        losses = chunks.mean(functools.partial(_losses, moving=moving, points=points))
     return jnp.where(jnp.isfinite(losses), losses, jnp.nan)
 
 
-def _losses(
-    loss: Loss, params: PyTree, directions: list[PyTree], points: Array, batch: Inputs
-) -> Array:
-    function, moving = bind_fast(loss, batch), [params, *directions]
+@functools.partial(jax.jit, static_argnums=0)
+def _losses(loss: Loss, batch: Inputs, moving: list[PyTree], points: Array) -> Array:
+    """The loss at each point. `moving` holds the parameters, followed by the directions."""
+    function = bind_fast(loss, batch)
     if is_active("linear_head"):
-        head, function = split_linear_head(function, params)
+        head, function = split_linear_head(function, moving[0])
         moving = [head(*jax.tree.leaves(tree)) for tree in moving]
 
     def at(point: Array) -> Scalar:

@@ -10,14 +10,17 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree, Scalar
 
 from research.errors import InputError
-from research.objective import Inputs, parameters, parameters_of_other, pure
-from research.probes.chunks import is_traced, mean_over_chunks, stack_many
-from research.probes.common import Loss, Model, bind_fast, compiled, full_precision, widen
+from research.objective import Inputs, parameters, parameters_of_other, take_apart
+from research.probes.chunks import Chunks, is_traced
+from research.probes.common import Loss, Model, bind_fast, widen
 from research.probes.sharpness import flatten, unflatten
 from research.probes.surface import Surface, surface_along, symmetric_axis
+from research.tracing.program import full_precision
 
 
 class TrajectoryPlane(NamedTuple):
+    """A loss surface, and the path that training took over it."""
+
     surface: Surface  # The last state is at (0, 0).
     explained: Float[Array, "2"]  # Each axis's share of the trajectory's variance.
     path: Float[Array, "state 2"]  # Every state, projected onto the plane.
@@ -52,19 +55,19 @@ def trajectory_plane(
             f"Got {count} and {loss_every}."
         )
     last = states[count - 1]
-    objective, index = pure(loss, last, batch), [*range(0, count - 1, loss_every), count - 1]
-    origin, evaluated, losses = flatten(objective.params), set(index), []
+    chunks = Chunks(loss, last, batch, chunk_size)
+    index = [*range(0, count - 1, loss_every), count - 1]
+    origin, evaluated, losses = flatten(chunks.params), set(index), []
     if len(origin) < 2:
         raise InputError("A plane needs 2 or more parameters. For one, use interpolate_loss.")
-    evaluate = compiled(_call, objective.loss)
 
     def skim(i: int) -> PyTree:
         return parameters(states[i]) if i else parameters_of_other(last, states[0])
 
     def read(i: int) -> PyTree:
-        _, params, inputs = pure(loss, states[i], batch)
+        params, state, _ = take_apart(states[i])
         if i in evaluated:
-            losses.append(mean_over_chunks(functools.partial(evaluate, params), inputs, chunk_size))
+            losses.append(chunks.mean(functools.partial(_call, params=params, state=state)))
         return params
 
     with full_precision():
@@ -72,19 +75,22 @@ def trajectory_plane(
         if not is_traced(variance) and not jnp.isfinite(variance):
             raise InputError("The trajectory overflows. Pass the states from before it diverged.")
         coordinates = jnp.concatenate([block @ basis for block in _offsets(read, count, origin)])
-        path, explained, directions = _top_two(basis, coordinates, variance, objective.params)
+        path, explained, directions = _top_two(basis, coordinates, variance, chunks.params)
     x, y = _axes_around(path, axis * (1 + 2 * margin))
+    # `jnp.stack` would compile a program that has thousands of inputs.
+    path_loss = jnp.stack(losses) if is_traced(losses[0]) else jnp.asarray(np.stack(losses))
     return TrajectoryPlane(
-        surface=surface_along(objective, directions, x, y, chunk_size),
+        surface=surface_along(chunks, directions, x, y),
         explained=explained,
         path=path,
-        path_loss=stack_many(losses),
+        path_loss=path_loss,
         path_index=jnp.asarray(np.array(index)),
     )
 
 
-def _call(loss: Loss, params: PyTree, batch: Inputs) -> Scalar:
-    return widen(bind_fast(loss, batch)(params))
+@functools.partial(jax.jit, static_argnums=0)
+def _call(loss: Loss, batch: Inputs, params: PyTree, state: dict[str, Any]) -> Scalar:
+    return widen(bind_fast(loss, batch._replace(state=state))(params))
 
 
 def _offsets(read: Callable[[int], PyTree], count: int, origin: Array) -> Iterator[Array]:

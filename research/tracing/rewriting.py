@@ -53,13 +53,19 @@ def _retrace(rule: Rule, option: Any) -> Any:
     if not isinstance(option, Jaxpr | ClosedJaxpr):
         return option
     types = [variable.aval for variable in getattr(option, "jaxpr", option).invars]
-    traced = jax.make_jaxpr(_replace(from_jaxpr(option), rule).__call__)(*types)
+    traced = _run_replaced.trace(option, rule, *types).jaxpr
     return traced if isinstance(option, ClosedJaxpr) else traced.jaxpr
+
+
+# JAX keeps this trace, so a jitted function inside is rewritten and compiled only once.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_replaced(program: Any, rule: Rule, *inputs: Any) -> list[Any]:
+    return _replace(from_jaxpr(program), rule)(*inputs)
 
 
 def _with_own_derivative(node: Node, rule: Rule) -> Function:
     """A custom derivative is traced only on demand, so it must be rewritten then."""
-    primal = _replace(from_jaxpr(body_of(node)), rule).__call__
+    primal = functools.partial(_run_replaced, body_of(node), rule)
     if node.name == "custom_jvp_call":
         forward = jax.custom_jvp(primal)
         forward.defjvp(rewrite(functools.partial(jax.jvp, node.apply), rule))
