@@ -12,6 +12,8 @@ from research.config import RunConfig, Scale
 
 def runs(scale: Scale) -> list[RunConfig]:
     """The plain net and BatchNorm at two rates, and the Lp norms at the higher one."""
+    import research.analysis.theorem  # noqa: F401 (It registers the probe norm_gradient.)
+
     steps, seeds = (1000, 1) if scale == "quick" else (10_000, 5)
     base = RunConfig().set(
         {"data.name": "linear"},

@@ -11,6 +11,8 @@ from research.config import RunConfig, Scale
 
 def runs(scale: Scale) -> list[RunConfig]:
     """The plain net, BatchNorm and noisy BatchNorm, then other norms and other rates."""
+    import research.analysis.theorem  # noqa: F401 (It registers the probe norm_gradient.)
+
     vgg = RunConfig().set(hidden=(), scaling="standard", learning_rate=0.1, batch_size=128)
     cifar = vgg.set({"data.name": "cifar10"})
     base, seeds, every = {

@@ -23,6 +23,10 @@ class MissingRuns(LookupError):
     """The stored runs cannot answer a question; a claim that meets this is inconclusive."""
 
 
+class NoUpdate(Exception):
+    """A probe needs the update of a recorded loop's last step, which the loop never took."""
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one suggested."""
     names = list(choices)

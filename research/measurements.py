@@ -1,138 +1,107 @@
 """The probes that a run can switch on, each a function of a training step.
 
-A probe returns a dict of arrays, and each is stored as the series "name/key".
+A probe returns a dict of arrays, and each is stored as the series "name/key". It sees only the
+step's loss, parameters and update, so it works on any model. analysis/theorem.py shows how to add
+one of your own.
 """
 
-import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.tree_util import Partial
 
-from research.models.activations import ACTIVATIONS
-from research.models.norms import EPSILON, NORMS, standard_moments
+from research.errors import NoUpdate
 from research.probes.common import map_alike
 from research.probes.drift import gradient_drift
-from research.probes.layer_stats import activation_stats, histogram, layer_stats
+from research.probes.layer_activations import MISSING, describe, histogram, non_linearities
+from research.probes.layer_stats import layer_stats
 from research.probes.sharpness import sharpness
 from research.probes.step_sweep import step_sweep
 from research.registry import Registry
-from research.tracing.capture import layer_activations
+from research.tracing.capture import capture
 
 if TYPE_CHECKING:
     from research.training.step import Step
 
-TRACKED_UNITS = 16
+TRACKED_UNITS = 16  # So many units of each layer are followed one by one.
 
 
 class Probe(NamedTuple):
+    """A measurement that a run takes every so many steps.
+
+    Attributes:
+        measure: Takes a `Step`, and returns a dict of arrays. It is traced, as under `jax.jit`.
+        dims: The names of a result's axes, found by the result's key or by its number of axes.
+        remembers: Whether `measure` also returns "memory", shaped like the parameters, which it
+            then finds in `step.memory` at its next call.
+    """
+
     measure: Callable[["Step"], Mapping[str, Any]]
-    # The names of a result's axes by its number of axes, or by its key where that is not enough.
     dims: Mapping[int | str, tuple[str, ...]] = MappingProxyType({1: ("layer",)})
-    # It also returns "memory", shaped like the parameters, and finds it in `step.memory` next time.
     remembers: bool = False
 
     def axes(self, key: str, count: int) -> tuple[str, ...] | None:
+        """The names of the `count` axes of the result `key`, if they are known."""
         return self.dims.get(key) or self.dims.get(count)
 
 
 def drift(step: "Step") -> dict[str, Array]:
+    """How far each layer's gradient moves when the earlier layers take their update."""
     return gradient_drift(step.loss, step.params, step.new_params(), step.layers)._asdict()
 
 
 def sweep_steps(step: "Step") -> dict[str, Array]:
+    """The loss and the gradient along the gradient, at multiples of the learning rate."""
     sizes = step.learning_rate * jnp.array(step.config.probe_options.step_sizes)
     return {**step_sweep(step.loss, step.params, sizes)._asdict(), "step_size": sizes}
 
 
 def layers(step: "Step") -> dict[str, Array]:
+    """The norms of each layer's gradient, weights and update, and its distinct units."""
     return layer_stats(step.loss, step.params, step.new_params(), step.layers)._asdict()
 
 
 def activations(step: "Step") -> dict[str, Array]:
     """Each non-linearity's input: the whole layer, its first unit, and a few units' moments.
 
-    The moments are also taken at the next step, so that their movement can be measured. Of the
-    user's own model, only whole layers are measured.
+    The moments are also taken at the next step, so that their movement can be measured. They
+    are NaN at the last step of a recorded loop.
     """
-    if step.config.model.name:
-        return layer_activations(step.loss, step.params, step.layers)._asdict()
-    now, following = (s.values_at("preactivation") for s in (step, step.following()))
 
-    def of_layer(activation: Partial, x: Array, next_x: Array) -> dict[str, Array]:
-        stats = activation_stats(x, activation)._asdict()
-        stats["unit_histogram"], stats["unit_low"], stats["unit_high"] = histogram(x[..., 0])
-        for prefix, units in (("unit", _by_unit(x)), ("next_unit", _by_unit(next_x))):
-            stats[f"{prefix}_mean"] = _padded(units.mean(0))
-            stats[f"{prefix}_variance"] = _padded(units.var(0))
+    def of_layer(now: Any, following: Any) -> dict[str, Array]:
+        stats = describe(*now)._asdict()
+        stats["unit_histogram"], stats["unit_low"], stats["unit_high"] = histogram(now[0][:, 0])
+        for prefix, (x, *_) in (("unit", now), ("next_unit", following)):
+            stats[f"{prefix}_mean"] = tracked(x[:, :TRACKED_UNITS].mean(0))
+            stats[f"{prefix}_variance"] = tracked(x[:, :TRACKED_UNITS].var(0))
         return stats
 
-    @functools.cache  # One object for each kind, so that like layers are seen to be alike.
-    def function(name: str, pieces: int) -> Partial:
-        return Partial(lambda x: ACTIVATIONS[name](x, pieces))
+    def at(step: "Step") -> list[Any]:
+        return non_linearities(capture(step.loss, step.params, step.layers, backward=False))
 
-    calls = [
-        (function(spec.activation, spec.pieces), now[name], following[name])
-        for name, spec in step.task.specs.items()
-    ]
-    return map_alike(of_layer, calls)
-
-
-def norm_gradient(step: "Step") -> dict[str, Array]:
-    """Both sides of Theorem 4.1 of Santurkar et al., by unit; NaN where there is no BatchNorm.
-
-    With g the gradient at BatchNorm's output and d that at its input, over m values,
-    ||d||^2 = (gamma / sigma)^2 (||g||^2 - <1, g>^2 / m - <g, yhat>^2 / m).
-    """
-    inputs = step.values_at("affine")
-
-    def nudged_loss(nudges: Mapping[str, Mapping[str, Array]]) -> Array:
-        def nudge(layer: str, point: str, value: Array) -> Array:
-            return value + nudges[point][layer] if point in nudges else value
-
-        return step.forward(step.params, nudge)[0]
-
-    zeros = jax.tree.map(jnp.zeros_like, inputs)
-    gradients = jax.grad(nudged_loss)({"affine": zeros, "normalized": zeros})
-
-    def both_sides(y: Array, d: Array, g: Array, gamma: Array) -> dict[str, Array]:
-        y, d, g = map(_by_unit, (y, d, g))
-        sigma = jnp.sqrt(y.var(0) + EPSILON)
-        yhat = (y - y.mean(0)) / sigma
-        left = jnp.square(g).sum(0) - (g.sum(0) ** 2 + (g * yhat).sum(0) ** 2) / len(y)
-        gamma = gamma[:TRACKED_UNITS]
-        measured = jnp.where(jnp.isnan(gamma), jnp.nan, jnp.square(d).sum(0))
-        return {"measured": _padded(measured), "predicted": _padded((gamma / sigma) ** 2 * left)}
-
-    def gamma(name: str) -> Array:
-        norm = NORMS[step.task.specs[name].norm]
-        if norm.moments is standard_moments and not norm.per_example:
-            return step.params[name]["scale"]
-        return jnp.full(inputs[name].shape[-1], jnp.nan)
-
-    found = inputs, gradients["affine"], gradients["normalized"]
-    return map_alike(both_sides, [(*(f[name] for f in found), gamma(name)) for name in step.layers])
+    now = at(step)
+    try:
+        following = at(step.following())
+    except NoUpdate:
+        following = [MISSING] * len(now)
+    return map_alike(of_layer, list(zip(now, following, strict=True)))
 
 
 def warm_sharpness(step: "Step") -> dict[str, Any]:
+    """The Hessian's top eigenvalue, starting from the eigenvector of the last call."""
     found = sharpness(step.loss, step.params, start=step.memory)
     kept = {key: getattr(found, key) for key in ("value", "residual", "converged")}
     return {**kept, "memory": found.vector}
 
 
-def _by_unit(x: Array) -> Array:
-    return x.reshape(-1, x.shape[-1])[:, :TRACKED_UNITS]
+def tracked(values: Array) -> Array:
+    """The values of the first units, padded with NaN where a layer has fewer."""
+    return jnp.pad(values, (0, TRACKED_UNITS), constant_values=jnp.nan)[:TRACKED_UNITS]
 
 
-def _padded(values: Array) -> Array:
-    return jnp.pad(values, (0, TRACKED_UNITS - len(values)), constant_values=jnp.nan)
-
-
-_BY_UNIT: dict[int | str, tuple[str, ...]] = {1: ("layer",), 2: ("layer", "unit")}
+BY_UNIT: dict[int | str, tuple[str, ...]] = {1: ("layer",), 2: ("layer", "unit")}
 _BINS = ("layer", "bin")
 
 PROBES = Registry(
@@ -140,10 +109,7 @@ PROBES = Registry(
         "drift": Probe(drift),
         "step_sweep": Probe(sweep_steps, {1: ("size",)}),
         "layer_stats": Probe(layers),
-        "activations": Probe(
-            activations, {**_BY_UNIT, "histogram": _BINS, "unit_histogram": _BINS}
-        ),
-        "norm_gradient": Probe(norm_gradient, _BY_UNIT),
+        "activations": Probe(activations, {**BY_UNIT, "histogram": _BINS, "unit_histogram": _BINS}),
         "sharpness": Probe(warm_sharpness, remembers=True),
     }
 )

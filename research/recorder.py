@@ -18,7 +18,7 @@ from jaxtyping import Array, PyTree, Scalar
 
 from research.config import RECORDED, RunConfig
 from research.cpu.passes import fast_convolutions
-from research.errors import InputError, explain, lookup
+from research.errors import InputError, NoUpdate, explain, lookup
 from research.launching.findings import findings
 from research.measurements import PROBES
 from research.objective import Objective, pure
@@ -209,7 +209,7 @@ class Recorder:
             self._memory[name] = jax.tree.map(jnp.zeros_like, params)
         try:
             found = self._probe(name, loss, params, batch, new_params, self._memory.get(name))
-        except _NoUpdate:
+        except NoUpdate:
             return
         self._memory[name] = found.pop("memory", None)
         for key, value in found.items():
@@ -245,10 +245,6 @@ def _snapshot(loss: Any, evaluates: bool, arrays: list[PyTree]) -> tuple[Any, li
     return value, jax.tree.map(jnp.copy, arrays)
 
 
-class _NoUpdate(Exception):
-    """A probe needs the update of the last step, which the loop never took."""
-
-
 class _RecordedStep(NamedTuple):
     """What a probe may ask of a `Step`, whatever the model."""
 
@@ -261,8 +257,11 @@ class _RecordedStep(NamedTuple):
 
     def new_params(self) -> PyTree:
         if self.updated is None:
-            raise _NoUpdate
+            raise NoUpdate
         return self.updated
+
+    def following(self) -> "_RecordedStep":
+        return self._replace(params=self.new_params(), updated=None)
 
     @property
     def learning_rate(self) -> Scalar:

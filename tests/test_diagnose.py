@@ -178,18 +178,15 @@ def test_a_model_with_state_is_left_as_it_was():
     assert bits() == before
 
 
-def test_a_second_call_does_not_trace_or_compile(caplog):
-    traces = []
-
+def test_a_second_call_does_not_compile(caplog):
     def loss(params, batch):
-        traces.append(None)
         return RELU(params, batch)
 
     diagnose(mlp(), loss, (X, Y), optimizer=ADAM)
     with jax.log_compiles():
         assert found(mlp(l0_b=-9), loss, (-X, Y), optimizer=ADAM) == [("dead_units", "l0")]
         assert found(mlp(l2_w=0), loss, (-X, Y), learning_rate=0.1) == []
-    assert len(traces) == 1 and "Compiling" not in caplog.text
+    assert "Compiling" not in caplog.text
 
 
 def test_data_that_the_loss_closes_over_is_read_afresh():

@@ -1,6 +1,6 @@
 """Finding each layer's output and the gradient there, whatever way the model is written."""
 
-import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,12 @@ from flax import linen, nnx
 from research.config import RunConfig
 from research.cpu.passes import fast_convolutions
 from research.diagnosis.diagnose import diagnose
-from research.models.activations import ACTIVATIONS
+from research.measurements import PROBES
+from research.models.activations import ACTIVATIONS, Activation
 from research.models.architecture import layer_specs
 from research.models.network import Network
-from research.probes.layer_stats import activation_stats
-from research.tracing.capture import layer_activations
+from research.probes.layer_activations import activation_stats, layer_activations
+from research.probes.layer_stats import layer_stats
 
 
 def normal(*shape, seed=0):
@@ -192,43 +193,88 @@ def test_a_position_embedding_has_the_units_of_its_input(form):
         ((2,), {"hidden": (5, 5), "activation": "tanh", "init_scale": 40.0}),
         ((2,), {"hidden": (4,), "activation": "maxout", "bias": False}),
         ((6,), {"hidden": (48,), "activation": "relu", "norm": "noisy_batch"}),
+        ((6,), {"hidden": (20, 9), "activation": "maxout", "norm": "noise", "dropout": 0.3}),
+        ((6,), {"hidden": (20, 1), "activation": "linear", "norm": "linf", "dropout": 0.3}),
+        ((6,), {"hidden": (20,), "activation": "gelu", "norm": "layer"}),
         ((4, 4, 8), {"conv": (8,), "hidden": (), "activation": "linear", "bias": False}),
+        ((4, 4, 64), {"conv": (64,), "hidden": (), "activation": "linear", "bias": False}),
+        ((3, 3, 2), {"conv": (4,), "hidden": (), "activation": "linear", "norm": "noisy_batch"}),
     ],
 )
-def test_built_in_nets_give_what_their_own_taps_see(shape, options):
+def test_the_probe_sees_what_a_built_in_net_gives_its_activations(shape, options, monkeypatch):
     model = RunConfig().set(**options).model
     specs = layer_specs(model, shape, 3)
     kernels = {
         name: model.init_scale * normal(*spec.kernel_shape[:-1], spec.width)
         for name, spec in specs.items()
     }
+    seen, activate = [], Activation.__call__
+    monkeypatch.setattr(Activation, "__call__", lambda f, *x: seen.append(x[0]) or activate(f, *x))
 
-    @functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    @jax.jit
     def both(kernels, x, key):
         graph, params, rest = nnx.split(Network(specs, kernels), nnx.Param, ...)
-        tapped = {}
 
-        def tap(layer, point, value):
-            if point == "preactivation":
-                spec = specs[layer]
-                activation = ACTIVATIONS[spec.activation]
-                tapped[layer] = activation_stats(value, lambda x: activation(x, spec.pieces))
-            return value
+        def loss(params):
+            return jnp.square(nnx.merge(graph, params, rest, copy=True)(x, key) - 1).mean()
 
-        def loss(params, *tap):
-            return nnx.merge(graph, params, rest, copy=True)(x, key, *tap).mean()
+        loss(params)
+        inputs = [y.reshape(-1, y.shape[-1]) for y in seen]
+        stats = [
+            activation_stats(y, lambda y, s=spec: ACTIVATIONS[s.activation](y, s.pieces))
+            for y, spec in zip(inputs, specs.values(), strict=True)
+        ]
+        step = SimpleNamespace(loss=loss, params=params, layers=list(specs), following=lambda: step)
+        return PROBES["activations"].measure(step), inputs, stats
 
-        loss(params, tap)
-        return layer_activations(loss, params, list(specs)), list(tapped.values())
-
-    found, expected = both(kernels, 4 * np.abs(normal(4, *shape)), jax.random.key(0))
+    found, inputs, expected = both(kernels, 4 * np.abs(normal(4, *shape)), jax.random.key(0))
     for field in ("mean", "std", "dead", "saturated", "low", "high"):
         wanted = [getattr(layer, field) for layer in expected]
         if field in ("dead", "saturated"):
             unmeasured = [spec.activation in ("linear", "maxout") for spec in specs.values()]
             wanted = np.where(unmeasured, np.nan, wanted)
-        np.testing.assert_allclose(getattr(found, field), wanted, 1e-4, 1e-6, err_msg=field)
-    assert np.sum(found.histogram, 1).tolist() == [np.sum(layer.histogram) for layer in expected]
+        np.testing.assert_allclose(found[field], wanted, 1e-4, 1e-6, err_msg=field)
+    for i, y in enumerate(map(np.float64, inputs)):
+        assert (found["histogram"][i].sum(), found["unit_histogram"][i].sum()) == (y.size, len(y))
+        for field, wanted in {"unit_mean": y.mean(0), "unit_variance": y.var(0)}.items():
+            wanted = np.append(wanted, np.full(16, np.nan))[:16]
+            np.testing.assert_allclose(found[field][i], wanted, 1e-4, 1e-5, err_msg=field)
+
+
+@pytest.mark.parametrize(
+    ("activation", "dead", "saturated"),
+    [(jax.nn.gelu, 0.25, 0), (jax.nn.relu, 0.25, 0), (jax.nn.sigmoid, 0, 0.25)],
+)
+def test_dead_and_saturated_have_one_meaning(activation, dead, saturated):
+    def loss(p, x):
+        return jnp.square(activation(hidden(p, x)) @ p["head"]["w"]).mean()
+
+    params, x = {**PARAMS, "hidden": {"w": normal(6, 8), "b": BIAS / 4}}, X / 5
+    found = (
+        activation_stats(hidden(params, jnp.asarray(x)), activation),
+        jax.tree.map(lambda by_layer: by_layer[0], layer_activations(loss, params, batch=x)),
+        diagnose(params, loss, x).table.loc["hidden"],
+    )
+    assert [(stats.dead, stats.saturated) for stats in found] == [(dead, saturated)] * 3
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_distinct_has_one_meaning_wherever_the_units_lie(form):
+    def loss(p, x):
+        return jnp.square(FORMS[form](p, x)).mean()
+
+    kernel = normal(6, 8)[:, [0, 1, 0, 1, 0, 1, 0, 1]]
+    kernel[3, 7] = np.nextafter(kernel[3, 7], 9)
+    params = {**PARAMS, "hidden": {"w": kernel, "b": 0 * BIAS}}
+    stats = layer_stats(loss, params, params, ["hidden"], batch=X)
+    diagnosis = diagnose(params, loss, X)
+    assert stats.distinct_units[0] == diagnosis.table.distinct["hidden"] == 3
+    assert [found[:2] for found in diagnosis.findings] == [("symmetric_units", "hidden")]
+
+
+def test_equal_weights_with_different_biases_are_no_copies():
+    params = {**PARAMS, "hidden": {"w": np.full((6, 8), 0.1, np.float32), "b": normal(8)}}
+    assert diagnose(params, lambda p, x: jnp.square(plain(p, x)).mean(), X).findings == []
 
 
 def test_activations_are_found_after_convolutions_were_rewritten():

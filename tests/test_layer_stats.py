@@ -6,13 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import research
-from research.probes.layer_stats import HISTOGRAM_BINS, count_distinct_units
+from research.probes.layer_activations import HISTOGRAM_BINS
+from research.probes.units import count_distinct_units
 
 
 @given(seed=st.integers(0, 10**6))
 def test_distinct_units_match_numpy(seed):
     kernel = np.random.default_rng(seed).choice([-1.0, -0.0, 0.0, 1.0], (3, 20))
-    assert jax.jit(count_distinct_units)(kernel) == len({tuple(column) for column in kernel.T})
+    expected = len({tuple(column) for column in kernel.T})
+    assert jax.jit(count_distinct_units)(kernel) == count_distinct_units(kernel) == expected
 
 
 def test_units_one_bit_apart_are_distinct():

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from research.analysis import theorem  # noqa: F401 (It registers the probe norm_gradient.)
 
 import research
 from research.data.batches import augment, batch_indices, channel_statistics

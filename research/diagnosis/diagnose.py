@@ -1,7 +1,7 @@
 """`diagnose`: from a model, a loss and a batch to findings."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,10 +12,12 @@ from flax import linen, nnx
 from research.diagnosis import gradient_rules, unit_rules
 from research.diagnosis.finding import Finding, listing
 from research.diagnosis.non_finite import non_finite
-from research.diagnosis.passes import Pass, passes
-from research.diagnosis.readings import Reading, is_finite, read, wake
 from research.diagnosis.result import Diagnosis, rows
-from research.diagnosis.trial import Optimizer, step_too_large
+from research.diagnosis.snapshot import (
+    Snapshot,
+    evaluator,
+)
+from research.diagnosis.trial import Optimizer, step_too_large, wake
 from research.errors import InputError
 from research.objective import Objective, pure
 from research.probes.chunks import is_traced
@@ -40,11 +42,15 @@ def diagnose(
 
     Args:
       model: An NNX module, a bound Linen module, or a pytree of arrays.
-      loss_fn: `loss_fn(model, batch)`, or `loss_fn(model)` with no batch. Called again with the
-        same function, a batch and the same shapes, `diagnose` neither traces nor compiles.
+      loss_fn: `loss_fn(model, batch)`, or `loss_fn(model)` with no batch. A second call compiles
+        nothing if the loss computes the same on the same shapes.
+      batch: Any pytree, best with 16 examples or more.
       learning_rate: Also try a few steps of plain gradient descent at this rate.
       optimizer: Or try them with this optax optimizer, from a fresh state.
       layers: The layers to report on, as for the probes.
+
+    Returns:
+      The findings, and a table of statistics by layer.
     """
     if not callable(loss_fn) or isinstance(loss_fn, nnx.Module | linen.Module):
         raise InputError(
@@ -54,50 +60,45 @@ def diagnose(
     stepper = _optimizer(learning_rate, optimizer)
     objective = pure(loss_fn, model, batch)
     _check(objective, layers)
-    at = passes(objective, layers, many=stepper is not None)
+    evaluate = evaluator(objective, layers, often=stepper is not None)
     leaves, structure = jax.tree.flatten(objective.params)
     with np.errstate(all="ignore"):  # Overflows are what is being looked for.
-        first = at([np.asarray(leaf) for leaf in leaves])
-        readings, notes = read(first), _unseen(first)
-        findings: list[Finding | None]
-        if is_finite(first):
-            awake, woken = wake(first, at)
-            findings = _findings(readings, first, awake)
-            if woken:
-                notes.append(
-                    "Gradients were judged after a small step of the all-zero "
-                    f"{listing(first.anatomy.paths[leaf] for leaf in woken)}. "
-                    "The table shows the model before that step."
-                )
-            if stepper is not None:
-                findings.append(step_too_large(first, at, stepper, structure))
-        else:
-            findings = [non_finite(readings, first, batch)]
-        table = rows(readings, first)
-    return Diagnosis(list(filter(None, findings)), notes, float(first.captured.loss), table)
+        first = evaluate([np.asarray(leaf) for leaf in leaves])
+        notes = _unseen(first)
+        if not first.is_finite():
+            return Diagnosis([non_finite(first, batch)], notes, first.loss, rows(first))
+        awake, woken = wake(first, evaluate)
+        findings = _findings(first, awake)
+        if woken:
+            notes.append(
+                "Gradients were judged after a small step of the all-zero "
+                f"{listing(first.paths[leaf] for leaf in woken)}. "
+                "The table shows the model before that step."
+            )
+        if stepper is not None:
+            findings.append(step_too_large(first, evaluate, stepper, structure))
+        return Diagnosis(list(filter(None, findings)), notes, first.loss, rows(first))
 
 
-def _findings(readings: Sequence[Reading], first: Pass, awake: Pass) -> list[Finding | None]:
-    later = readings if awake is first else read(awake)
-    symmetric = unit_rules.symmetric_units(readings, later, first.leaves)
-    dead, saturated = unit_rules.dead_units(readings), unit_rules.saturated_units(readings)
-    exploding = gradient_rules.exploding_gradient(later, float(awake.captured.loss))
+def _findings(first: Snapshot, awake: Snapshot) -> list[Finding | None]:
+    """Units are judged as they are, and gradients after all-zero weights have taken a step."""
+    symmetric = unit_rules.symmetric_units(first, awake)
+    dead, saturated = unit_rules.dead_units(first.calls), unit_rules.saturated_units(first.calls)
     # In a net of zeros, the sizes of the gradients are those of the waking steps.
     all_zeros = symmetric is not None and awake is not first
     stuck = [name for found in (dead, saturated) if found for name in found.layers]
-    vanishing = None if all_zeros else gradient_rules.vanishing_gradient(later, awake, stuck)
-    explained = [*stuck, *(vanishing.layers if vanishing else ())]
-    absent = gradient_rules.no_gradient(later, awake, explained)
-    return [symmetric, dead, saturated, exploding, vanishing, absent]
+    vanishing = None if all_zeros else gradient_rules.vanishing_gradient(awake, stuck)
+    absent = gradient_rules.no_gradient(awake, [*stuck, *(vanishing.layers if vanishing else ())])
+    return [symmetric, dead, saturated, gradient_rules.exploding_gradient(awake), vanishing, absent]
 
 
-def _unseen(done: Pass) -> list[str]:
-    anatomy = done.anatomy
-    seen = {role.layer for role in anatomy.roles}
+def _unseen(snapshot: Snapshot) -> list[str]:
+    """A note on the layers that are used, but whose outputs were not found."""
+    used, seen = snapshot.layout.used, {call.layer for call in snapshot.calls}
     unseen = [
         name
-        for name, leaves in anatomy.layers.items()
-        if name not in seen and not (anatomy.used and anatomy.used.isdisjoint(leaves))
+        for name, leaves in snapshot.layout.layers.items()
+        if name not in seen and not (used and used.isdisjoint(leaves))
     ]
     if not unseen:
         return []

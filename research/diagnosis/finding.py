@@ -13,14 +13,23 @@ KINDS = (
     "no_gradient",
     "step_too_large",
 )
-MOST_LISTED = 4
+MAX_LISTED = 4
 
 
 class Finding(NamedTuple):
-    kind: str  # One of `KINDS`.
-    layer: str  # The first layer at fault.
-    message: str  # The evidence, then a remedy.
-    layers: tuple[str, ...]  # Every layer with this fault, `layer` first.
+    """One kind of fault, in all the layers that have it.
+
+    Attributes:
+        kind: One of `KINDS`.
+        layer: The first layer at fault.
+        message: The evidence, followed by a remedy.
+        layers: Every layer with this fault, starting with `layer`.
+    """
+
+    kind: str
+    layer: str
+    message: str
+    layers: tuple[str, ...]
 
     def __str__(self) -> str:
         return f"{self.kind} in {self.layer}: {self.message}"
@@ -34,7 +43,8 @@ def finding(kind: str, layers: Iterable[str], evidence: str, remedy: str) -> Fin
 
 
 def listing(names: Iterable[str]) -> str:
+    """The names as "a, b and c", with a count in place of any beyond the first few."""
     shown = list(dict.fromkeys(names))
-    if len(shown) > MOST_LISTED:
-        shown[MOST_LISTED - 1 :] = [f"{len(shown) - MOST_LISTED + 1} more"]
+    if len(shown) > MAX_LISTED:
+        shown[MAX_LISTED - 1 :] = [f"{len(shown) - MAX_LISTED + 1} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

@@ -1,6 +1,6 @@
 """Where a NaN or an infinity starts."""
 
-from collections.abc import Iterable, Sequence
+import functools
 from typing import Any
 
 import jax
@@ -8,33 +8,31 @@ import jax.numpy as jnp
 import numpy as np
 
 from research.diagnosis.finding import Finding, finding
-from research.diagnosis.passes import Pass
-from research.diagnosis.readings import Reading
+from research.diagnosis.snapshot import (
+    Leaves,
+    Snapshot,
+)
 from research.tracing.layers import leaf_paths
 
 
-def non_finite(readings: Sequence[Reading], done: Pass, batch: Any) -> Finding:
+def non_finite(snapshot: Snapshot, batch: Any) -> Finding:
     """Looks in the weights, then forwards from the data to the loss, then backwards."""
-    anatomy, (loss, gradients, _) = done.anatomy, done.captured
-    names = list(anatomy.layers)
+    calls, layers, loss = snapshot.calls, snapshot.layout.layers, snapshot.loss
+    found = functools.partial(finding, "non_finite")
 
-    def spoiled(arrays: Sequence[np.ndarray]) -> list[tuple[str, int]]:
-        every = ((name, leaf) for name, leaves in anatomy.layers.items() for leaf in leaves)
-        return [(name, leaf) for name, leaf in every if _count(arrays[leaf])]
+    def spoiled(arrays: Leaves) -> list[tuple[str, int]]:
+        return [(name, leaf) for name in layers for leaf in layers[name] if _count(arrays[leaf])]
 
-    def found(layers: Iterable[str], evidence: str, remedy: str) -> Finding:
-        return finding("non_finite", layers, evidence, remedy)
-
-    if weights := spoiled(done.leaves):
+    if weights := spoiled(snapshot.leaves):
         leaf = weights[0][1]
         return found(
             (name for name, _ in weights),
-            f"{_describe(anatomy.paths[leaf], done.leaves[leaf])}.",
+            f"{_describe(snapshot.paths[leaf], snapshot.leaves[leaf])}.",
             "Check its initializer. If training did this, go back to an earlier checkpoint and "
             "lower the learning rate.",
         )
-    outputs = [reading for reading in readings if _count(reading.output)]
-    last = readings[-1].layer if readings else names[-1]
+    outputs = [call for call in calls if _count(call.output)]
+    last = calls[-1].layer if calls else list(layers)[-1]
     for path, leaf in zip(leaf_paths(batch), jax.tree.leaves(batch), strict=True):
         # A lone -inf in an array is usually an attention mask.
         if _is_real(leaf) and (np.isnan(leaf).any() or (outputs and _count(leaf))):
@@ -58,11 +56,11 @@ def non_finite(readings: Sequence[Reading], done: Pass, batch: Any) -> Finding:
             "Look in the loss for a log of 0, an overflow, an infinite target or a label out of "
             "range. Work from logits, as optax's losses do.",
         )
-    name, leaf = spoiled(gradients)[-1]
+    name, leaf = spoiled(snapshot.gradients)[-1]
+    what = _describe(f"The gradient of {snapshot.paths[leaf]}", snapshot.gradients[leaf])
     return found(
         [name],
-        f"{_describe(f'The gradient of {anatomy.paths[leaf]}', gradients[leaf])}, though the loss "
-        "and all later layers' gradients are finite.",
+        f"{what}, though the loss and all later layers' gradients are finite.",
         "Look at and just after this layer for a root or norm of 0, or a jnp.where whose other "
         "branch is not finite.",
     )

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from research.diagnosis.finding import Finding
 from research.report import style
 
-MOST_LABELS = 30
-LONGEST_LABEL = 36
+MAX_LABELS = 30
+MAX_LABEL_LENGTH = 36
 
 
 def plot(table: pd.DataFrame, findings: Sequence[Finding]) -> Figure:
@@ -32,7 +32,7 @@ def plot(table: pd.DataFrame, findings: Sequence[Finding]) -> Figure:
         },
     }
     with style.paper_style():
-        height = 0.9 + 0.15 * np.clip(len(table), 6, MOST_LABELS)
+        height = 0.9 + 0.15 * np.clip(len(table), 6, MAX_LABELS)
         figure, axes = style.panels(list(panels), height=height, sharey=True)
         looks = iter(zip(style.PALETTE, "osoXD+", strict=False))
         at_fault = depth[table.index.isin([name for found in findings for name in found.layers])]
@@ -47,7 +47,7 @@ def plot(table: pd.DataFrame, findings: Sequence[Finding]) -> Figure:
             _log_scale(ax, np.concatenate(list(series.values())))
             ax.margins(x=0.08)
         axes[2].set_xlim(-5, 105)
-        every = -(-len(table) // MOST_LABELS)
+        every = -(-len(table) // MAX_LABELS)
         if findings:
             title = "; ".join(f"{found.kind} in {found.layer}" for found in findings)
             figure.suptitle(textwrap.fill(title, 90))
@@ -68,7 +68,7 @@ def _log_scale(ax: Axes, values: np.ndarray) -> None:
 
 
 def _shortened(name: str) -> str:
-    return name if len(name) <= LONGEST_LABEL else f"…{name[1 - LONGEST_LABEL :]}"
+    return name if len(name) <= MAX_LABEL_LENGTH else f"…{name[1 - MAX_LABEL_LENGTH :]}"
 
 
 def _png(figure: Figure) -> bytes:

@@ -8,22 +8,41 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from research.diagnosis.finding import Finding
-from research.diagnosis.passes import Pass
-from research.diagnosis.readings import Reading, norm
+from research.diagnosis.snapshot import (
+    Snapshot,
+    norm,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-WIDTH = 100
+WIDTH = 100  # Of the printed text.
 
 
 class Row(NamedTuple):
+    """One layer's line of the table. NaN means that a column does not apply to it.
+
+    Attributes:
+        layer: The layer's name.
+        weight_norm: The norm of its parameters.
+        gradient_norm: The norm of their gradient.
+        arriving: The norm of the gradient at its output.
+        mean: The mean of that output.
+        std: Its standard deviation.
+        units: How many units there are.
+        distinct: How many of them differ in their incoming weights.
+        dead: The share of units that are off on every example.
+        saturated: The share of values at which the non-linearity is flat.
+    """
+
     layer: str
     weight_norm: float
     gradient_norm: float
-    arriving: float = math.nan  # The norm of the gradient at the layer's output.
+    arriving: float = math.nan
     mean: float = math.nan
     std: float = math.nan
     units: float = math.nan
@@ -32,28 +51,36 @@ class Row(NamedTuple):
     saturated: float = math.nan
 
 
-def rows(readings: Sequence[Reading], done: Pass) -> tuple[Row, ...]:
+def rows(snapshot: Snapshot) -> tuple[Row, ...]:
     """A layer with several outputs shows its last, and its worst shares of stuck units."""
 
     def row(name: str, leaves: Sequence[int]) -> Row:
-        weights = norm(done.leaves[leaf] for leaf in leaves)
-        gradients = norm(done.captured.gradients[leaf] for leaf in leaves)
-        own = [reading for reading in readings if reading.layer == name]
+        weights = norm(snapshot.leaves[leaf] for leaf in leaves)
+        gradients = norm(snapshot.gradients[leaf] for leaf in leaves)
+        own = [call for call in snapshot.calls if call.layer == name]
         if not own:
             return Row(name, weights, gradients)
-        last, active = own[-1], [reading for reading in own if not math.isnan(reading.dead)]
-        dead = max((reading.dead for reading in active), default=math.nan)
-        saturated = max((reading.saturated for reading in active), default=math.nan)
+        last = own[-1]
+        dead, saturated = np.fmax.reduce([(call.dead, call.saturated) for call in own]).tolist()
         outputs = last.arriving, last.mean, last.std, last.units, last.distinct
         return Row(name, weights, gradients, *outputs, dead, saturated)
 
-    return tuple(row(name, leaves) for name, leaves in done.anatomy.layers.items())
+    return tuple(row(name, leaves) for name, leaves in snapshot.layout.layers.items())
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis:
-    findings: list[Finding]  # At most one of each kind, causes before their effects.
-    notes: list[str]  # What was not checked, or not as it stands.
+    """What `diagnose` found. Printing it shows the table, the findings and the notes.
+
+    Attributes:
+        findings: At most one of each kind, with causes before their effects.
+        notes: What was not checked, or was checked only after a step.
+        loss: The loss on the batch.
+        rows: The lines of `table`.
+    """
+
+    findings: list[Finding]
+    notes: list[str]
     loss: float
     rows: tuple[Row, ...]
 

@@ -1,6 +1,5 @@
-"""Whether the step is too large, found by taking steps on a copy of the parameters."""
+"""Steps on a copy of the parameters, which wake all-zero weights and try the optimizer."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,50 +10,76 @@ import optax
 
 from research.diagnosis.finding import Finding, finding
 from research.diagnosis.gradient_rules import FITTED
-from research.diagnosis.passes import Leaves, Pass, quick_options
-from research.diagnosis.readings import dot, without_gradient
+from research.diagnosis.snapshot import Evaluate, Leaves, Snapshot, dot, norm, quick_options
 
 Optimizer: TypeAlias = float | optax.GradientTransformation
 """A number is the rate of plain gradient descent."""
 
 SMOOTH_STEPS = 4  # A trial ends early once the loss has recovered, and falls for so many in a row.
-STEPS, LATE_STEPS = 30, 5
+STEPS, LATE_STEPS = 30, 5  # The trial's length, and how many steps its final loss is the mean of.
 # As shares of the first loss: a peak this far above it, and the fall that must follow.
 RECOVERIES = ((0.0, -0.05), (0.5, 0.2), (10.0, 0.5))
-MOST_TENTHS = 8
+MAX_TENTHS = 8  # How often a step is cut to a tenth in search of one that lowers the loss.
+WAKING_GAIN = 0.1  # The size of a woken kernel, relative to a usual initial one.
+MAX_WAKINGS = 8
+
+
+def wake(first: Snapshot, evaluate: Evaluate) -> tuple[Snapshot, list[int]]:
+    """The net after its all-zero weights have taken a small step, and the leaves that took one.
+
+    A zero last layer or branch scale blocks the gradient for one step only, which is no fault.
+    A step along the gradient lifts such a block, and keeps any symmetry.
+    """
+    snapshot = first
+    woken: list[int] = []
+    for _ in range(MAX_WAKINGS):
+        leaves, gradients = list(snapshot.leaves), snapshot.gradients
+        weights = (leaf for leaf in range(len(leaves)) if leaf not in first.layout.offsets)
+        asleep = [leaf for leaf in weights if not leaves[leaf].any() and gradients[leaf].any()]
+        if not asleep or not snapshot.without_gradient():
+            break
+        for leaf in asleep:
+            direction = gradients[leaf].astype(np.float64) / norm([gradients[leaf]])
+            length = WAKING_GAIN * math.sqrt(direction.shape[-1] if direction.ndim else 1)
+            leaves[leaf] = np.asarray(-length * direction).astype(leaves[leaf].dtype)
+        if not (following := evaluate(leaves)).is_finite():
+            break
+        snapshot, woken = following, woken + asleep
+    return snapshot, woken
 
 
 def step_too_large(
-    first: Pass, at: Callable[[Leaves], Pass], optimizer: Optimizer, structure: Any
+    first: Snapshot, evaluate: Evaluate, optimizer: Optimizer, structure: Any
 ) -> Finding | None:
+    """Takes a few steps on the one batch, and reports a loss that rises and does not recover."""
     update = _updates(optimizer, first.leaves, structure)
-    done, losses = first, [float(first.captured.loss)]
+    snapshot, losses = first, [first.loss]
     first_update: Leaves = []
     while len(losses) <= STEPS and math.isfinite(losses[-1]):
         falling = len(losses) > SMOOTH_STEPS and max(np.diff(losses)[-SMOOTH_STEPS:]) <= 0
-        if falling and not _went_wrong(losses[0], max(losses), losses[-1], first, done):
+        if falling and not _went_wrong(losses[0], max(losses), losses[-1], first, snapshot):
             return None
-        step = update(done)
+        step = update(snapshot)
         first_update = first_update or step
-        done = at(_moved(done.leaves, step))
-        losses.append(float(done.captured.loss))
+        snapshot = evaluate(_moved(snapshot.leaves, step))
+        losses.append(snapshot.loss)
     start, peak, late = losses[0], max(losses), float(np.mean(losses[-LATE_STEPS:]))
     if not math.isfinite(late):
         course = f"to {losses[-1]} at step {len(losses) - 1}"
-    elif peak - start > FITTED and _went_wrong(start, peak, late, first, done):
+    elif peak - start > FITTED and _went_wrong(start, peak, late, first, snapshot):
         course = f"up to {peak:.3g}, and leaves it near {late:.3g} after {STEPS} steps"
     else:
         return None
 
     def expected_fall(layer: str) -> float:
-        return -sum(dot(first.captured.gradients[i], first_update[i]) for i in layers[layer])
+        return -sum(dot(first.gradients[i], first_update[i]) for i in layers[layer])
 
-    layers = first.anatomy.layers
+    layers = first.layout.layers
     plain = isinstance(optimizer, float)
     method = f"plain gradient descent at rate {optimizer:g}" if plain else "a fresh optimizer"
     remedy = "Lower the learning rate, or warm it up."
-    for share in (10.0**-power for power in range(1, MOST_TENTHS + 1)):
-        if float(at(_moved(first.leaves, first_update, share)).captured.loss) < start:
+    for share in (10.0**-power for power in range(1, MAX_TENTHS + 1)):
+        if evaluate(_moved(first.leaves, first_update, share)).loss < start:
             smaller = f"rate {share * optimizer:g}" if plain else f"{share:g} times the size"
             remedy = f"Lower the learning rate: one step at {smaller} lowers the loss."
             break
@@ -67,13 +92,13 @@ def step_too_large(
     )
 
 
-def _went_wrong(start: float, peak: float, late: float, first: Pass, last: Pass) -> bool:
+def _went_wrong(start: float, peak: float, late: float, first: Snapshot, last: Snapshot) -> bool:
     """Many healthy runs overshoot at first, so what counts is whether the loss recovers."""
     rise, fall = peak - start, start - late
     if any(rise > up * abs(start) and fall < down * abs(start) for up, down in RECOVERIES):
         return True
     # After a spike has killed a layer, the last bias alone still lowers the loss.
-    killed = without_gradient(last) - without_gradient(first)
+    killed = last.without_gradient() - first.without_gradient()
     return rise > abs(start) and late > FITTED and bool(killed)
 
 
@@ -82,21 +107,17 @@ def _moved(leaves: Leaves, step: Leaves, share: float = 1.0) -> Leaves:
     return [np.asarray(leaf + share * change).astype(leaf.dtype) for leaf, change in pairs]
 
 
-def _updates(optimizer: Optimizer, leaves: Leaves, structure: Any) -> Callable[[Pass], Leaves]:
+def _updates(optimizer: Optimizer, leaves: Leaves, structure: Any) -> Callable[[Snapshot], Leaves]:
     """The change of each leaf after a pass. It keeps the optimizer's state between calls."""
     if isinstance(optimizer, float):
-        return lambda done: [-optimizer * gradient for gradient in done.captured.gradients]
-    state = _jitted(optimizer.init)(structure.unflatten(leaves))
+        return lambda snapshot: [-optimizer * gradient for gradient in snapshot.gradients]
+    init, apply = (jax.jit(function, compiler_options=quick_options()) for function in optimizer)
+    state = init(structure.unflatten(leaves))
 
-    def update(done: Pass) -> Leaves:
+    def update(snapshot: Snapshot) -> Leaves:
         nonlocal state
-        gradients, params = map(structure.unflatten, (done.captured.gradients, done.leaves))
-        step, state = _jitted(optimizer.update)(gradients, state, params)
+        gradients, params = map(structure.unflatten, (snapshot.gradients, snapshot.leaves))
+        step, state = apply(gradients, state, params)
         return [np.asarray(change) for change in jax.tree.leaves(step)]
 
     return update
-
-
-@functools.lru_cache(maxsize=32)
-def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(function, compiler_options=quick_options())

@@ -1,75 +1,68 @@
 """Faults of a layer's units: copies of each other, dead, or saturated."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from research.diagnosis.finding import Finding, finding
-from research.diagnosis.passes import Leaves
-from research.diagnosis.readings import Reading, count_distinct, varies
-from research.probes.layer_stats import FLAT_SLOPE
+from research.diagnosis.snapshot import CallStats, Snapshot
+from research.probes.units import FLAT_SLOPE
 
-DISTINCT_SHARE = 0.5
+DISTINCT_SHARE = 0.5  # A layer is symmetric if at most this share of its units are distinct.
+ROUNDING = 1e-5  # Copies of a unit compute the same values to within this relative error.
 DEAD_SHARE = 0.6
-FEWEST_ROWS = 16  # On fewer inputs, a healthy unit is often off on all.
-CHANCE = 1e-3
+MIN_ROWS = 16  # On fewer inputs, a healthy unit is often off on all.
+SIGNIFICANCE = 1e-3  # Of the sign test that compares dead units with those that are always on.
 SATURATED_SHARE = 0.6
 
 
-def symmetric_units(
-    readings: Sequence[Reading], awake: Sequence[Reading], leaves: Leaves
-) -> Finding | None:
-    """`awake` are the same readings after zero weights have taken a step."""
+def symmetric_units(first: Snapshot, awake: Snapshot) -> Finding | None:
+    """Finds hidden layers whose units are mostly copies of each other.
+
+    `awake` is the same net after its all-zero weights have taken a step.
+    """
     found = [
-        (now, count_distinct(later.gradient))
-        for now, later in zip(readings, awake, strict=True)
-        if now.role.mixes and not now.role.last and _few(now.distinct, now)
+        (call, later)
+        for call, later in zip(first.calls, awake.calls, strict=True)
+        if not call.role.last and call.distinct <= DISTINCT_SHARE * call.units
+        # Equal weights may still have different biases, or different inputs in a grouped layer.
+        if _mostly_agree(call.output)
+        # Zeros at the end of a residual branch get different gradients, and part at once.
+        if np.any(call.kernel) or _mostly_agree(later.gradient)
     ]
-    found = [(now, pulls) for now, pulls in found if _are_copies(now, pulls, leaves)]
     if not found:
         return None
-    first, pulls = found[0]
+    call, later = found[0]
     outlook = (
         "They get the same gradients too, so training cannot tell them apart."
-        if _few(pulls, first)
+        if _mostly_agree(later.gradient)
         else "Their gradients differ, so they can part, but they start as a narrower layer."
     )
-    kinds = "one output" if first.distinct == 1 else f"{first.distinct} distinct outputs"
+    kinds = "one set" if call.distinct == 1 else f"{call.distinct} distinct sets"
     return finding(
         "symmetric_units",
-        (reading.layer for reading, _ in found),
-        f"Its {first.units} units are copies, with only {kinds} among them. {outlook}",
+        (call.layer for call, _ in found),
+        f"Its {call.units} units are copies, with only {kinds} of weights among them. {outlook}",
         "Draw the weights at random, as He's or Glorot's initializer does.",
     )
 
 
-def _few(distinct: int, reading: Reading) -> bool:
-    return distinct <= DISTINCT_SHARE * reading.units
+def _mostly_agree(columns: np.ndarray) -> bool:
+    """Whether most columns equal another one up to rounding, judged by a random sum of each."""
+    sums = np.sort(np.random.default_rng(0).standard_normal(len(columns), np.float32) @ columns)
+    return 1 + (np.diff(sums) > ROUNDING * abs(sums).max()).sum() <= DISTINCT_SHARE * len(sums)
 
 
-def _are_copies(reading: Reading, distinct_gradients: int, leaves: Leaves) -> bool:
-    if varies(reading.output):
-        return True
-    # Equal constant outputs also come from an input of 0, so the weights must decide.
-    own = (leaves[leaf] for leaf in reading.role.weights.leaves)
-    kernel = max(own, key=lambda leaf: (leaf.size, leaf.ndim))
-    if kernel.any():
-        return kernel.ndim > 1 and bool(np.all(kernel == kernel[..., :1]))
-    return _few(distinct_gradients, reading)  # Zeros at the end of a branch part at once.
-
-
-def dead_units(readings: Sequence[Reading]) -> Finding | None:
-    # A layer whose input is 0 is off as well, through no fault of its own.
-    dead = [reading for reading in readings if _is_dead(reading) and reading.output.any()]
-    dead = [reading for reading in dead if _in_every_call(reading, dead, readings)]
-    if not dead:
+def dead_units(calls: Sequence[CallStats]) -> Finding | None:
+    """Finds layers in which most units are off on every example."""
+    if not (dead := _in_every_call(_is_dead, calls)):
         return None
     first = dead[0]
     blocked = " No gradient passes through it." if first.dead == 1 else ""
     return finding(
         "dead_units",
-        (reading.layer for reading in dead),
+        (call.layer for call in dead),
         f"{first.dead:.0%} of its {first.units} units are off on every example. Its output has "
         f"mean {first.mean:.3g} and deviation {first.std:.3g}.{blocked}",
         "Start biases at 0 and centre the inputs. If training killed the units, lower the "
@@ -77,26 +70,24 @@ def dead_units(readings: Sequence[Reading]) -> Finding | None:
     )
 
 
-def _is_dead(reading: Reading) -> bool:
-    if not reading.dead >= DEAD_SHARE:
+def _is_dead(call: CallStats) -> bool:
+    # A layer whose input is 0 is off as well, through no fault of its own.
+    if not (call.dead >= DEAD_SHARE and call.output.any()):
         return False
-    if reading.dead == 1:
-        return True
     # Deep in a healthy net the examples look alike, and as many units are always on as always off.
-    off, on = (round(share * reading.units) for share in (reading.dead, reading.always_on))
+    off, on = (round(share * call.units) for share in (call.dead, call.always_on))
     chance = sum(math.comb(off + on, k) for k in range(on + 1)) / 2 ** (off + on)
-    return len(reading.output) >= FEWEST_ROWS and chance < CHANCE
+    return call.dead == 1 or (len(call.output) >= MIN_ROWS and chance < SIGNIFICANCE)
 
 
-def saturated_units(readings: Sequence[Reading]) -> Finding | None:
-    flat = [reading for reading in readings if reading.saturated >= SATURATED_SHARE]
-    flat = [reading for reading in flat if _in_every_call(reading, flat, readings)]
-    if not flat:
+def saturated_units(calls: Sequence[CallStats]) -> Finding | None:
+    """Finds layers whose non-linearity is flat at most of their outputs."""
+    if not (flat := _in_every_call(lambda call: call.saturated >= SATURATED_SHARE, calls)):
         return None
     first = flat[0]
     return finding(
         "saturated_units",
-        (reading.layer for reading in flat),
+        (call.layer for call in flat),
         f"The non-linearity's slope is under {FLAT_SLOPE} at {first.saturated:.0%} of its outputs, "
         f"which have mean {first.mean:.3g} and deviation {first.std:.3g}.",
         "Standardize the inputs, start with smaller weights and biases, or add a norm before the "
@@ -104,10 +95,9 @@ def saturated_units(readings: Sequence[Reading]) -> Finding | None:
     )
 
 
-def _in_every_call(one: Reading, faulty: Sequence[Reading], every: Sequence[Reading]) -> bool:
-    """Shared weights still learn if any one of their calls is healthy."""
-
-    def calls(readings: Sequence[Reading]) -> int:
-        return sum(reading.role.weights == one.role.weights for reading in readings)
-
-    return calls(faulty) == calls(every)
+def _in_every_call(
+    is_faulty: Callable[[CallStats], bool], calls: Sequence[CallStats]
+) -> list[CallStats]:
+    """The faulty calls. Shared weights still learn if any one of their calls is healthy."""
+    healthy = {call.role.weights for call in calls if not is_faulty(call)}
+    return [call for call in calls if call.role.weights not in healthy]

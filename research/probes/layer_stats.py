@@ -1,38 +1,36 @@
-"""Statistics of each layer's weights, gradient and update, and of its activations."""
+"""Statistics of each layer's weights, gradient and update."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree, Scalar
+from jaxtyping import Array, Float, Int, PyTree
 
-from research.cpu.hashing import mix
-from research.objective import parameters_of_other
-from research.probes.common import Loss, Model, bind_fast, distance, map_alike, norm, probe
-from research.tracing.layers import Groups, Layers, layer_groups, stated_groups
-
-HISTOGRAM_BINS = 32
-# A unit is saturated when its slope is below this on nine inputs in ten.
-FLAT_SLOPE = 0.01
+from research.objective import Inputs, PureLoss, parameters_of_other, pure
+from research.probes.common import Loss, Model, distance, map_alike, norm, widen
+from research.probes.units import count_distinct_units
+from research.tracing.capture import NamedGroups, jitted_capture, named_groups
+from research.tracing.layers import Layers
+from research.tracing.program import full_precision
 
 
 class LayerStats(NamedTuple):
+    """One number for each layer, from the input to the output.
+
+    Attributes:
+        gradient_norm: The Euclidean norm of the gradient, over all of the layer's parameters.
+        weight_norm: The norm of those parameters.
+        update_norm: The norm of their change.
+        distinct_units: How many units differ in their incoming weights, by even one bit. A norm
+            has no such weights, and its units all count as distinct.
+        units: How many units there are.
+    """
+
     gradient_norm: Float[Array, " layer"]
     weight_norm: Float[Array, " layer"]
     update_norm: Float[Array, " layer"]
     distinct_units: Int[Array, " layer"]
     units: Int[Array, " layer"]
-
-
-class ActivationStats(NamedTuple):
-    mean: Scalar
-    std: Scalar
-    dead: Scalar
-    saturated: Scalar
-    histogram: Int[Array, " bin"]
-    low: Scalar
-    high: Scalar
 
 
 def layer_stats(
@@ -45,58 +43,46 @@ def layer_stats(
 ) -> LayerStats:
     """Norms over each layer's parameters, and how many of its units differ from each other.
 
-    Units lie along the last axis of the layer's largest parameter. Two are the same when all
-    their incoming weights are exactly equal. A norm has no such weights, and its units all differ.
+    >>> loss = lambda w, x: (x @ w["dense"]).sum()
+    >>> old, new = ({"dense": jnp.full((1, 4), value)} for value in (1.0, 0.5))
+    >>> [float(x[0]) for x in layer_stats(loss, old, new, batch=jnp.ones((3, 1)))]
+    [6.0, 2.0, 1.0, 1.0, 4.0]
+
+    Args:
+      loss: `loss(params)`, or `loss(params, batch)` if a batch is given.
+      params: Any model, before an update.
+      new_params: A separate copy of it, after the update.
+      layers: Which parameters form each layer. By default, those that share a parent do.
+      batch: Any pytree.
+
+    Returns:
+      The statistics. The units are those of the layer's last call. If its output was not found,
+      they are taken to lie along the last axis of its largest parameter.
     """
-    groups, new_params = stated_groups(params, layers), parameters_of_other(params, new_params)
-    return _layer_stats(loss, params, batch, new_params=new_params, groups=groups)
+    new_params = parameters_of_other(params, new_params)
+    loss, params, batch = pure(loss, params, batch)
+    with full_precision():
+        return _layer_stats(loss, named_groups(params, layers), params, new_params, batch)
 
 
-@probe("groups")
+@jax.jit(static_argnums=(0, 1))
 def _layer_stats(
-    loss: Loss, params: PyTree, batch: Any, new_params: PyTree, groups: Groups | None
+    loss: PureLoss, groups: NamedGroups | None, params: PyTree, new_params: PyTree, batch: Inputs
 ) -> LayerStats:
-    objective = bind_fast(loss, batch)
-    trees = [jax.tree.leaves(tree) for tree in (params, new_params, jax.grad(objective)(params))]
-
-    def of_layer(old: list[Array], new: list[Array], gradient: list[Array]) -> LayerStats:
+    captured = jitted_capture(loss, groups, params, batch, True)
+    trees = jax.tree.leaves(params), jax.tree.leaves(new_params), captured.gradients
+    layers = []
+    for name, call in captured.last_calls().items():
+        old, new, gradient = ([tree[i] for i in captured.layout.layers[name]] for tree in trees)
         kernel = jnp.atleast_1d(max(old, key=lambda leaf: (leaf.size, leaf.ndim)))
-        norms = norm(gradient), norm(old), distance(new, old)
-        units = jnp.array(kernel.shape[-1])
-        return LayerStats(*norms, count_distinct_units(kernel) if kernel.ndim > 1 else units, units)
-
-    layers = groups or layer_groups(objective, params).values()
-    return map_alike(of_layer, [[[tree[i] for i in layer] for tree in trees] for layer in layers])
+        if call:
+            kernel = call.output[0] if call.kernel is None else call.kernel
+        layers.append((old, new, gradient, widen(kernel)))
+    return map_alike(_of_layer, layers)
 
 
-def count_distinct_units(kernel: Float[Array, "*input unit"]) -> Int[Array, ""]:
-    """Compares a 64-bit hash of each unit's weights, since sorting whole columns is slow."""
-    columns = jnp.where(kernel == 0, 0, kernel).reshape(-1, kernel.shape[-1]).T  # -0 is 0.
-    wide = columns.astype(jnp.promote_types(columns.dtype, jnp.float32))
-    words = jax.lax.bitcast_convert_type(wide, jnp.uint32).reshape(len(columns), -1)
-    places = mix(jnp.arange(1, words.shape[1] + 1, dtype=jnp.uint32))
-    hashes = [mix(words + salt).sum(1, dtype=jnp.uint32) for salt in (places, mix(places))]
-    first, second = jax.lax.sort(hashes, num_keys=2)
-    return 1 + ((first[1:] != first[:-1]) | (second[1:] != second[:-1])).sum()
-
-
-def activation_stats(
-    preactivation: Float[Array, "*example unit"], activation: Callable[[Array], Array]
-) -> ActivationStats:
-    """Moments and histogram of a non-linearity's input, and its shares of stuck units.
-
-    A unit is dead when its output and its slope are both 0 on every example.
-    """
-    x = preactivation.reshape(-1, preactivation.shape[-1])
-    output, slope = jax.jvp(activation, (x,), (jnp.ones_like(x),))
-    dead = ((output == 0) & (slope == 0)).all(0)
-    saturated = ((output != 0) & (jnp.abs(slope) < FLAT_SLOPE)).mean(0) >= 0.9
-    return ActivationStats(x.mean(), x.std(), dead.mean(), saturated.mean(), *histogram(x))
-
-
-def histogram(x: Array) -> tuple[Int[Array, " bin"], Scalar, Scalar]:
-    """Counts in equal bins from the lowest value to the highest, and those two values."""
-    low, high = x.min(), x.max()
-    position = (x.ravel() - low) / jnp.where(high > low, high - low, 1)
-    bins = jnp.clip((position * HISTOGRAM_BINS).astype(jnp.int32), 0, HISTOGRAM_BINS - 1)
-    return jnp.bincount(bins, length=HISTOGRAM_BINS), low, high
+def _of_layer(old: PyTree, new: PyTree, gradient: PyTree, kernel: Array) -> LayerStats:
+    """A `kernel` with one axis stands for units that have no incoming weights."""
+    units = kernel.shape[-1]
+    distinct = count_distinct_units(kernel.reshape(-1, units)) if kernel.ndim > 1 else units
+    return LayerStats(norm(gradient), norm(old), distance(new, old), distinct, units)

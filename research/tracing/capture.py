@@ -1,145 +1,165 @@
-"""Each layer's output and the gradient that arrives there, from nothing but a loss."""
+"""Each layer's output and the gradient that arrives there, from nothing but a loss.
+
+This is the one way in which the probes and `diagnose` look inside a model.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree, Scalar
 
-from research.cpu.passes import fast_convolutions
-from research.probes.common import Loss, Model, bind, map_alike, probe
-from research.probes.layer_stats import HISTOGRAM_BINS, ActivationStats, activation_stats
-from research.tracing.graph import Graph, Value, graph_of, run
-from research.tracing.layers import Groups, Layers, layer_groups, stated_groups
-from research.tracing.paths import Activation, Units
-from research.tracing.sites import Layout, find_sites
+from research.cpu.convolutions import fast_convolutions
+from research.errors import InputError
+from research.objective import Inputs, PureLoss, pure
+from research.probes.common import Loss, Model, bind, widen
+from research.tracing.graph import Value, run, trace
+from research.tracing.layers import Layers, layer_groups
+from research.tracing.program import full_precision
+from research.tracing.sites import Layout, Role, Site, find_sites
+
+_MAY_CONVOLVE = frozenset({"conv_general_dilated", "scan", "cond", "custom_vjp_call"})
+
+NamedGroups = tuple[tuple[str, tuple[int, ...]], ...]
+"""Each layer's name and the indices of its leaves, in a form that can be a static argument."""
 
 
-class Signals(NamedTuple):
-    """The arrays at one site, in the layout that the model gives them."""
+class LayerCall(NamedTuple):
+    """The arrays of one call of a layer, in at least float32.
 
+    Each is a matrix with one column for each unit. Except in `kernel`, there is one row for each
+    example and position.
+
+    Attributes:
+        role: Which layer this is, and where it stands in the net.
+        kernel: Each unit's incoming weights. It is None for a layer that only scales or shifts.
+        output: What the layer computes, after its own bias and norm.
+        preactivation: The non-linearity's input, which comes after any noise or residual sum. If
+            the layer feeds none, it is the output with any noise that is added to it.
+        activated: The non-linearity's output, or None if the layer feeds none.
+        slope: The non-linearity's derivative, or None likewise.
+        gradient: The gradient of the loss with respect to `output`, if it was asked for.
+    """
+
+    role: Role
+    kernel: Any
     output: Any
-    gradient: Any  # Of the loss with respect to `output`.
-    activated: Any  # The non-linearity's output and slope, or None where there is none.
-    slope: Any
+    preactivation: Any
+    activated: Any = None
+    slope: Any = None
+    gradient: Any = None
 
 
-class Captured(NamedTuple):
+class Capture(NamedTuple):
+    """What one pass through a loss shows.
+
+    Attributes:
+        loss: The value of the loss.
+        gradients: The gradient of each leaf of the parameters, if it was asked for.
+        calls: Every call of a layer whose output was found, in the order of the calls.
+        layout: Which leaves form each layer, and how they meet the data.
+    """
+
     loss: Any
-    gradients: list[Any]  # Of each leaf.
-    signals: list[Signals]  # Of each site.
+    gradients: Any
+    calls: list[LayerCall]
+    layout: Layout
+
+    def last_calls(self) -> dict[str, LayerCall | None]:
+        """Each layer's last call, or None if no output was found for it."""
+        return dict.fromkeys(self.layout.layers) | {call.role.layer: call for call in self.calls}
 
 
-def by_unit(x: Any, axes: Sequence[int]) -> Any:
-    """A JAX or NumPy array as (example and place, unit)."""
-    others = [axis for axis in range(x.ndim) if axis not in axes]
-    return x.transpose(*others, *axes).reshape(-1, math.prod(x.shape[axis] for axis in axes))
-
-
-def capture(graph: Graph, layout: Layout, params: PyTree) -> Captured:
-    """One forward and one backward pass."""
-    outputs = list(dict.fromkeys(site.output.value for site in layout.sites))  # Two may share one.
-    wanted = _wanted(layout)
-
-    def nudged(leaves: list[Array], nudges: list[Array]) -> tuple[Scalar, Any]:
-        given = dict(zip(graph.parameters, leaves, strict=True))
-        values = run(graph.nodes, given, dict(zip(outputs, nudges, strict=True)))
-        # Only arrays can leave a transformation, so the values go in the order of `wanted`.
-        return values[graph.result], [values[value] for value in wanted]
-
-    both_passes = jax.value_and_grad(_fast(nudged, graph), (0, 1), has_aux=True)
-    zeros = [jnp.zeros(value.shape, value.dtype) for value in outputs]
-    (loss, found), (gradients, arriving) = both_passes(jax.tree.leaves(params), zeros)
-    values = dict(zip(wanted, found, strict=True))
-    gradient_at = dict(zip(outputs, arriving, strict=True))
-    signals = [
-        Signals(values[output.value], gradient_at[output.value], *_response(activation, values))
-        for output, activation in ((site.output, site.activation) for site in layout.sites)
-    ]
-    return Captured(loss, gradients, signals)
-
-
-def _fast(function: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
-    """The rewrite traces once more, which only a convolution, or what may hold one, repays."""
-    names = {node.name for node in graph.nodes}
-    may_convolve = names & {"conv_general_dilated", "scan", "cond", "custom_vjp_call"}
-    return fast_convolutions(function) if may_convolve else function
-
-
-def _wanted(layout: Layout) -> list[Value]:
-    """The outputs, and all that the non-linearities read."""
-    wanted = [site.output.value for site in layout.sites]
-    for nodes in (site.activation.nodes for site in layout.sites if site.activation):
-        inside = {value for node in nodes for value in node.outputs}
-        read = (value for node in nodes for value in node.inputs)
-        wanted += [value for value in read if value not in inside and value.constant is None]
-    return list(dict.fromkeys(wanted))
-
-
-def _response(activation: Activation | None, values: Mapping[Value, Any]) -> tuple[Any, Any]:
-    if activation is None:
-        return None, None
-    start, end = activation.input.value, activation.nodes[-1].outputs[0]
-    # It is elementwise, so pulling back ones gives the slope, even through a `custom_vjp`.
-    result, pull_back = jax.vjp(
-        lambda x: run(activation.nodes, {**values, start: x})[end], values[start]
-    )
-    return result, pull_back(jnp.ones_like(result))[0]
-
-
-def layer_activations(
-    loss: Loss, params: Model, layers: Layers | None = None, *, batch: Any = None
-) -> ActivationStats:
-    """`activation_stats` of each layer of any model, with a first axis over the layers.
-
-    They describe the non-linearity's input, or the layer's output if it feeds none. A layer that
-    is called several times is described by its last call. One with no output has NaN, and an
-    empty histogram.
+def capture(
+    loss: Loss,
+    params: Model,
+    layers: Layers | None = None,
+    *,
+    batch: Any = None,
+    backward: bool = True,
+) -> Capture:
+    """Runs the loss once, and keeps what each layer computed.
 
     >>> loss = lambda w, x: (jax.nn.relu(x @ w["first"]) @ w["second"]).sum()
     >>> params = {"first": jnp.array([[1.0, -1.0]]), "second": jnp.ones((2, 1))}
-    >>> layer_activations(loss, params, batch=jnp.ones((3, 1))).dead.tolist()
-    [0.5, nan]
+    >>> first, second = capture(loss, params, batch=jnp.array([[3.0]])).calls
+    >>> first.output.tolist(), first.gradient.tolist()
+    ([[3.0, -3.0]], [[1.0, 0.0]])
+
+    Args:
+      loss: `loss(params)`, or `loss(params, batch)` if a batch is given.
+      params: Any model.
+      layers: Which parameters form each layer. By default, those that share a parent do.
+      batch: Any pytree.
+      backward: Whether to compute the gradients too.
     """
-    return _layer_activations(loss, params, batch, groups=stated_groups(params, layers))
+    loss, params, batch = pure(loss, params, batch)
+    with full_precision():
+        return jitted_capture(loss, named_groups(params, layers), params, batch, backward)
 
 
-@probe("groups")
-def _layer_activations(
-    loss: Loss, params: PyTree, batch: Any, groups: Groups | None
-) -> ActivationStats:
+def named_groups(params: PyTree, layers: Layers | None) -> NamedGroups | None:
+    """The stated layers as a static argument, or None if none are stated."""
+    groups = layers and layer_groups(None, params, layers)
+    return tuple((name, tuple(groups[name])) for name in groups) if groups else None
+
+
+@jax.jit(static_argnums=(0, 1, 4))
+def jitted_capture(
+    loss: PureLoss, groups: NamedGroups | None, params: PyTree, batch: Inputs, backward: bool
+) -> Capture:
+    """`capture` for a pure loss. Every caller with an equal loss shares its trace."""
     objective = bind(loss, batch)
-    layers = {str(i): g for i, g in enumerate(groups or layer_groups(objective, params).values())}
-    graph = graph_of(objective, params)
-    layout = find_sites(graph, layers)
-    wanted = _wanted(layout)
+    graph = trace(objective, params)
+    if not graph.result.learned:
+        raise InputError(
+            "The loss does not depend on the model that it is given. In loss_fn(model, batch), "
+            "call that argument, not a model from outside."
+        )
+    layers = dict(groups or layer_groups(objective, params))
+    sites, layout = find_sites(graph, layers, batch.examples)
+    outputs = list(dict.fromkeys(site.output.value for site in sites))  # Two may share one.
 
-    def forward(leaves: list[Array]) -> list[Array]:
-        values = run(graph.nodes, dict(zip(graph.parameters, leaves, strict=True)))
-        return [values[value] for value in wanted]
+    def forward(leaves: list[Array], nudges: list[Array]) -> tuple[Scalar, list[LayerCall]]:
+        given = dict(zip(graph.parameters, leaves, strict=True))
+        values = run(graph.nodes, given, dict(zip(outputs, nudges, strict=False)))
+        return values[graph.result], [_call(site, values) for site in sites]
 
-    values = dict(zip(wanted, _fast(forward, graph)(jax.tree.leaves(params)), strict=True))
-    last = {site.role.layer: site for site in layout.sites}
+    # The rewrite traces once more, which only a convolution, or what may hold one, repays.
+    if any(node.name in _MAY_CONVOLVE for node in graph.nodes):
+        forward = fast_convolutions(forward)
+    if not backward:
+        value, calls = forward(jax.tree.leaves(params), [])
+        return Capture(value, None, calls, layout)
+    # The gradient at an output is that of a zero which is added to it.
+    zeros = [jnp.zeros(output.shape, output.dtype) for output in outputs]
+    both_passes = jax.value_and_grad(forward, (0, 1), has_aux=True)
+    (value, calls), (gradients, arriving) = both_passes(jax.tree.leaves(params), zeros)
+    at = dict(zip(outputs, arriving, strict=True))
+    for i, site in enumerate(sites):
+        calls[i] = calls[i]._replace(gradient=_by_unit(at[site.output.value], site.output.axes))
+    return Capture(value, gradients, calls, layout)
 
-    def arrays(name: str) -> list[Array]:
-        if name not in last:
-            return []
-        activation = last[name].activation
-        units: Units = activation.input if activation else last[name].output
-        found = values[units.value], *_response(activation, values)
-        wide = jnp.promote_types(units.value.dtype, jnp.float32)
-        return [by_unit(x, units.axes).astype(wide) for x in found if x is not None]
 
-    return map_alike(_stats, [arrays(name) or [jnp.zeros(0)] for name in layers])
+def _call(site: Site, values: Mapping[Value, Array]) -> LayerCall:
+    read = (site.kernel, site.output, site.preactivation)
+    call = LayerCall(site.role, *(at and _by_unit(values[at.value], at.axes) for at in read))
+    if not site.activation:
+        return call
+    (start, axes), end = site.preactivation, site.activation[-1].outputs[0]
+    # It is elementwise, so pulling back ones gives the slope, even through a `custom_vjp`.
+    activated, pull_back = jax.vjp(
+        lambda x: run(site.activation, {**values, start: x})[end],
+        jax.lax.stop_gradient(values[start]),
+    )
+    (slope,) = pull_back(jnp.ones_like(activated))
+    return call._replace(activated=_by_unit(activated, axes), slope=_by_unit(slope, axes))
 
 
-def _stats(x: Array, activated: Array | None = None, slope: Array | None = None) -> ActivationStats:
-    if not x.size:
-        none = jnp.full((), jnp.nan)
-        return ActivationStats(none, none, none, none, jnp.zeros(HISTOGRAM_BINS, int), none, none)
-    if activated is None or slope is None:
-        none = jnp.full((), jnp.nan)  # With no non-linearity, 0 would dilute a mean over layers.
-        return activation_stats(x, lambda x: x)._replace(dead=none, saturated=none)
-    return activation_stats(x, lambda x: activated + slope * (x - jax.lax.stop_gradient(x)))
+def _by_unit(x: Array, axes: Sequence[int]) -> Array:
+    """The array as a matrix whose columns run over these axes."""
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    moved = jax.lax.stop_gradient(x).transpose(*others, *axes)
+    return widen(moved.reshape(-1, math.prod(x.shape[axis] for axis in axes)))

@@ -31,33 +31,33 @@ class Units(NamedTuple):
     axes: tuple[int, ...]
 
 
-class Activation(NamedTuple):
-    """An elementwise non-linearity. The last node's output is its result."""
-
-    input: Units
-    nodes: list[Node]
-
-
 class Paths:
+    """Which nodes make and read each value of a graph.
+
+    `contacts` are the indices of the nodes where parameters meet the data. A path ends there.
+    """
+
     def __init__(self, graph: Graph, contacts: Collection[int]) -> None:
-        """`contacts` are the indices of the nodes where parameters meet the data."""
         self.nodes, self.contacts = graph.nodes, contacts
+        self.makers = {value: node for node in graph.nodes for value in node.outputs}
         self.readers: Mapping[Value, list[int]] = defaultdict(list)
         for index, node in enumerate(graph.nodes):
             for value in node.inputs:
                 self.readers[value].append(index)
 
     def only_reader(self, value: Value) -> Node | None:
+        """The one node that reads `value`, unless there are several or it is a contact."""
         readers = self.readers[value]
         alone = len(readers) == 1 and readers[0] not in self.contacts
         return self.nodes[readers[0]] if alone else None
 
-    def follow(self, start: Units) -> tuple[Units, Activation | None]:
-        """The finished output of the layer at `start`, and the non-linearity that it feeds.
+    def follow(self, start: Units) -> tuple[Units, Units, list[Node]]:
+        """The output of the layer at `start`, and its non-linearity's input and operations.
 
-        A product in a transformed space, such as Winograd's, is finished when its units return.
+        If it feeds none, the input is the output with any noise that is added to it. A product
+        in a transformed space, as `fast_convolutions` may make, is finished when its units return.
         """
-        output, value, transformed = start, start.value, False
+        output, noisy, value, transformed = start, None, start.value, False
         axes: tuple[int, ...] | None = start.axes
         sizes = tuple(value.shape[axis] for axis in start.axes)
         while (node := self.only_reader(value)) and _passes_on(node, value):
@@ -65,11 +65,12 @@ class Paths:
             value, axes = node.outputs[0], _axes_after(node, value, axes, sizes)
             if transformed and axes is not None:
                 output, transformed = Units(value, axes), False
+            if node.name in SUMS and axes is not None and _is_alone(node):
+                noisy = Units(value, axes)
         nodes = self._non_linearity(value)
         if not nodes or not value.shape:
-            return output, None
-        last = (len(value.shape) - 1,)
-        return output, Activation(Units(value, last if axes is None else axes), nodes)
+            return output, noisy or output, []
+        return output, Units(value, (len(value.shape) - 1,) if axes is None else axes), nodes
 
     def _non_linearity(self, start: Value) -> list[Node]:
         """The longest elementwise function of `start` alone that all of its uses go through."""
@@ -120,11 +121,15 @@ def _is_linear(node: Node, varying: Collection[Value]) -> bool:
     return node.name in SUMS or node.name in COPIES
 
 
+def _is_alone(node: Node) -> bool:
+    """Whether only one of the node's inputs depends on the parameters."""
+    return sum(value.learned for value in node.inputs) == 1
+
+
 def _passes_on(node: Node, value: Value) -> bool:
     """Whether this is a change of layout, a pool, noise, or the sum that ends a residual branch."""
     if node.name in ("mul", "div", "dot_general"):
-        fixed = not any(other.learned for other in node.inputs if other is not value)
-        return fixed and (node.name != "div" or node.inputs[0] is value)
+        return _is_alone(node) and (node.name != "div" or node.inputs[0] is value)
     return node.name in (*RESHAPES, *MOVES, "transpose") or _is_linear(node, [value])
 
 

@@ -6,86 +6,116 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
-from research.probes.chunks import is_traced
 from research.tracing.graph import Graph, Node, Value
-from research.tracing.paths import COPIES, RESHAPES, SUMS, Activation, Paths, Units
+from research.tracing.paths import COPIES, RESHAPES, SUMS, Paths, Units
 
-PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "gather"})
 SCALINGS = frozenset({"mul", "div"})
 
 
 class Weights(NamedTuple):
-    """What a value that is made of parameters, and no data, is made of."""
+    """The origin of a value that is made of parameters and no data.
+
+    Attributes:
+        leaves: The indices of those parameters among the model's leaves.
+        part: Which slice of them it is, as in a scan over stacked layers.
+    """
 
     leaves: frozenset[int]
-    part: tuple[Any, ...] = ()  # Which slice, as of the stacked parameters of a scan over layers.
+    part: tuple[Any, ...] = ()
 
 
-class Role(NamedTuple):
-    """One call of a layer, without its arrays."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(eq=False)
+class Role:
+    """Where one call of a layer stands in the net.
+
+    Attributes:
+        layer: The layer's name.
+        weights: The parameters of this call. Calls that share their weights have equal ones.
+        upstream: The indices of the calls that feed it, however indirectly.
+        last: Whether no kernel comes between it and the loss.
+    """
 
     layer: str
     weights: Weights
-    mixes: bool  # It has a kernel, rather than only a scale or an offset for each unit.
-    upstream: frozenset[int] = frozenset()  # The sites that feed it, however indirectly.
-    last: bool = False  # No kernel comes between it and the loss.
+    upstream: frozenset[int] = frozenset()
+    last: bool = False
 
 
-@dataclasses.dataclass(eq=False)
-class Site:
+class Site(NamedTuple):
+    """The values in the graph that belong to one call of a layer. `LayerCall` explains them."""
+
     role: Role
+    kernel: Units | None
     output: Units
-    activation: Activation | None
+    preactivation: Units
+    activation: list[Node]  # The non-linearity's operations. It is empty if there is none.
 
 
-class Layout(NamedTuple):
-    sites: list[Site]  # In call order.
-    used: frozenset[int]  # The leaves that meet the data.
-    offsets: frozenset[int]  # Those of them that are only ever added to it.
+@jax.tree_util.register_static
+@dataclasses.dataclass(eq=False)
+class Layout:
+    """What the graph shows about the leaves of the parameters, each given by its index.
+
+    Attributes:
+        layers: Each layer's leaves, from the input to the output.
+        used: The leaves that meet the data.
+        offsets: Those of them that are only ever added to it.
+    """
+
+    layers: Mapping[str, Sequence[int]]
+    used: frozenset[int]
+    offsets: frozenset[int]
 
 
-def find_sites(graph: Graph, groups: Mapping[str, Sequence[int]]) -> Layout:
-    """A layer has a site for each use of each kernel. A later bias or norm of its own moves it."""
-    contacts = _contacts(graph)
+def find_sites(
+    graph: Graph, layers: Mapping[str, Sequence[int]], examples: Sequence[Any]
+) -> tuple[list[Site], Layout]:
+    """One site for each use of each kernel, in call order. A layer's later bias or norm moves it.
+
+    Args:
+      graph: The loss.
+      layers: Each layer's leaves.
+      examples: The arrays of the batch, as the graph holds them among its constants.
+    """
+    contacts = _contacts(graph, _data(graph, examples))
     paths = Paths(graph, contacts)
-    makers = {value: node for node in graph.nodes for value in node.outputs}
-    layer_of = {leaf: name for name, leaves in groups.items() for leaf in leaves}
+    layer_of = {leaf: name for name, leaves in layers.items() for leaf in leaves}
     sites: dict[int, Site] = {}
     latest: dict[Value, int] = {}  # The last contact on the way to each value.
     for index, node in enumerate(graph.nodes):
         before = max((latest.get(value, -1) for value in node.inputs), default=-1)
         latest.update(dict.fromkeys(node.outputs, index if index in contacts else before))
-        if index not in contacts or len(contacts[index]) > 1:
+        if len(contacts.get(index, ())) != 1:
             continue
         ((operand, weights),) = contacts[index].items()
-        listed = sorted(weights.leaves & layer_of.keys())
-        start = _start(node, operand, makers.get(operand), paths)
+        listed, start = sorted(weights.leaves & layer_of.keys()), _start(node, operand, paths)
         if not listed or start is None:
             continue
         layer = layer_of[max(listed, key=lambda leaf: math.prod(graph.parameters[leaf].shape))]
-        units, mixes = start
-        role = Role(layer, weights, mixes)
-        if not mixes and (feeding := [i for i in sites if i <= before]):
-            units = _without_places(units, sites[feeding[-1]].output)
-        if before in sites and _continues(sites[before], role):
-            earlier = sites.pop(before).role
-            leaves = earlier.weights.leaves | weights.leaves
-            role = earlier._replace(weights=earlier.weights._replace(leaves=leaves))
-        sites[index] = Site(role, *paths.follow(units))
-    _connect(graph, sites, contacts)
+        kernel, output = start
+        if not kernel and (feeding := [i for i in sites if i <= before]):
+            output = _without_places(output, sites[feeding[-1]].output)
+        if not kernel and before in sites and _continues(sites[before], layer, weights):
+            earlier, kernel, *_ = sites.pop(before)
+            weights = earlier.weights._replace(leaves=earlier.weights.leaves | weights.leaves)
+        sites[index] = Site(Role(layer, weights), kernel, *paths.follow(output))
 
     def leaves_at(indices: Any) -> frozenset[int]:
         return frozenset().union(*(w.leaves for i in indices for w in contacts[i].values()))
 
+    used = leaves_at(contacts)
     multiplied = leaves_at(i for i in contacts if graph.nodes[i].name not in SUMS)
-    return Layout(list(sites.values()), leaves_at(contacts), leaves_at(contacts) - multiplied)
+    return _connected(graph, sites, contacts), Layout(layers, used, used - multiplied)
 
 
-def _continues(site: Site, role: Role) -> bool:
-    own = site.role.layer == role.layer and not site.role.weights.leaves & role.weights.leaves
-    return own and not role.mixes and site.activation is None
+def _continues(site: Site, layer: str, weights: Weights) -> bool:
+    """Whether these weights are a further bias or scale of the layer at `site`."""
+    is_own = site.role.layer == layer and not site.role.weights.leaves & weights.leaves
+    return is_own and not site.activation
 
 
 def _without_places(units: Units, source: Units) -> Units:
@@ -99,21 +129,22 @@ def _without_places(units: Units, source: Units) -> Units:
     return units._replace(axes=source.axes if unmoved else alike[-1])
 
 
-def _data(graph: Graph) -> set[Value]:
-    """The constants that are examples, as against tables that transform a kernel."""
+def _data(graph: Graph, examples: Sequence[Any]) -> set[Value]:
+    """The constants that are data, as against fixed tables that only transform a kernel.
+
+    A batch may hold only a key or some indices, and then any array may be the data.
+    """
     held = {v for node in graph.nodes for v in node.inputs if v.constant is not None and v.shape}
-    passed = {value for value in held if is_traced(value.constant)}
-    if any(len(value.shape) > 1 and value.dtype != jnp.uint32 for value in passed):
-        return passed
-    return passed | {value for value in held if value.outermost} or held
+    given = {value for value in held if any(value.constant is x for x in examples)}
+    return given if any(len(v.shape) > 1 and v.dtype != jnp.uint32 for v in given) else held
 
 
-def _contacts(graph: Graph) -> dict[int, dict[Value, Weights]]:
+def _contacts(graph: Graph, signals: set[Value]) -> dict[int, dict[Value, Weights]]:
     """The nodes at which weights meet data, by index, with those weights.
 
-    A cast, a mask, a weight norm or a penalty makes other weights, and is no contact.
+    `signals` starts as the data, and gains every value that is computed from it. A cast, a mask,
+    a weight norm or a penalty only makes other weights, and is no contact.
     """
-    signals = _data(graph)
     made_of = {value: Weights(frozenset([leaf])) for leaf, value in enumerate(graph.parameters)}
     contacts = {}
     for index, node in enumerate(graph.nodes):
@@ -139,68 +170,66 @@ def _is_mask(node: Node, weights: Mapping[Value, Weights], met: Sequence[Value])
     return all(value.shape == node.outputs[0].shape for value in weights)
 
 
-def _start(
-    node: Node, operand: Value, maker: Node | None, paths: Paths
-) -> tuple[Units, bool] | None:
-    """The result of a contact, and whether it mixes units. None for one that is not understood."""
+def _start(node: Node, operand: Value, paths: Paths) -> tuple[Units | None, Units] | None:
+    """The kernel of a contact, if any, and its result. None for one that is not understood."""
     result = node.outputs[0]
     if not result.shape or not jnp.issubdtype(result.dtype, jnp.floating):
         return None
-    if node.name in PRODUCTS:
-        return Units(result, _product_axes(node, operand)), True
+    if node.name in ("dot_general", "conv_general_dilated", "gather"):
+        of_kernel, of_result = _product_axes(node, operand)
+        return Units(operand, tuple(of_kernel)), Units(result, tuple(of_result))
     if node.name not in SUMS | SCALINGS:
         return None
     axes = tuple(axis for axis, size in enumerate(operand.shape) if size > 1)
-    if maker is not None and maker.name == "broadcast_in_dim":
+    if (maker := paths.makers.get(operand)) and maker.name == "broadcast_in_dim":
         sizes = zip(maker.params["broadcast_dimensions"], maker.inputs[0].shape, strict=True)
         axes = tuple(axis for axis, size in sizes if size > 1)
-    if node.name in SUMS:
-        return Units(result, axes), False
-    reader = paths.only_reader(result)
-    if reader is not None and reader.name == "reduce_sum":  # A product, by broadcast and sum.
+    reader = None if node.name in SUMS else paths.only_reader(result)
+    if reader and reader.name == "reduce_sum":  # A product, written as a broadcast and a sum.
         summed, (total,) = reader.params["axes"], reader.outputs
         if total.shape and all(axis in axes or result.shape[axis] == 1 for axis in summed):
             kept = [axis for axis in range(len(result.shape)) if axis not in summed]
-            return Units(total, tuple(kept.index(axis) for axis in axes if axis in kept)), True
+            units = tuple(axis for axis in axes if axis in kept)
+            return Units(operand, units), Units(total, tuple(map(kept.index, units)))
     # A norm has yet to multiply the values by its scale over the spread, and a PReLU to choose.
-    factor = result
-    while reader is not None and reader.name in RESHAPES | COPIES:
-        if reader.outputs[0].shape != factor.shape:
-            break
-        factor, reader = reader.outputs[0], paths.only_reader(reader.outputs[0])
-    if reader is not None and reader.name in ("mul", "select_n"):
-        return Units(reader.outputs[0], axes), False
-    return Units(result, axes), False
+    while reader and reader.name in RESHAPES | COPIES and reader.outputs[0].shape == result.shape:
+        reader = paths.only_reader(reader.outputs[0])
+    if reader and reader.name in ("mul", "select_n"):
+        result = reader.outputs[0]
+    return None, Units(result, axes)
 
 
-def _product_axes(node: Node, kernel: Value) -> tuple[int, ...]:
-    numbers = node.params["dimension_numbers"]
-    if node.name == "gather":
-        return tuple(numbers.offset_dims)
+def _product_axes(node: Node, kernel: Value) -> tuple[Sequence[int], Sequence[int]]:
+    """The axes that run over the units, in the kernel and in the product."""
+    numbers, every = node.params["dimension_numbers"], range(len(kernel.shape))
     if node.name == "conv_general_dilated":
-        return (numbers.out_spec[1],)
-    (contracted, _), (batched, _) = numbers
-    free = len(kernel.shape) - len(contracted) - len(batched)
-    first = len(batched) if node.inputs[0] is kernel else len(node.outputs[0].shape) - free
-    return tuple(range(first, first + free))
+        return numbers.rhs_spec[:1], numbers.out_spec[1:2]
+    if node.name == "gather":
+        return [axis for axis in every if axis not in numbers.start_index_map], numbers.offset_dims
+    side = node.inputs.index(kernel)
+    contracted, batched = (pair[side] for pair in numbers)
+    free = [axis for axis in every if axis not in (*contracted, *batched)]
+    first = len(node.outputs[0].shape) - len(free) if side else len(batched)
+    return free, range(first, first + len(free))
 
 
-def _connect(graph: Graph, sites: Mapping[int, Site], contacts: Mapping[int, Any]) -> None:
-    """Fills in what feeds each site, and which sites are last."""
+def _connected(graph: Graph, sites: Mapping[int, Site], contacts: Mapping[int, Any]) -> list[Site]:
+    """The sites, with what feeds each of them and which of them are last filled in."""
     number = {index: i for i, index in enumerate(sites)}
     feeding: dict[Value, frozenset[int]] = {}
-    upstream: dict[int, frozenset[int]] = {}
     hidden: set[int] = set()
     for index, node in enumerate(graph.nodes):
         found = frozenset[int]().union(*(feeding.get(value, ()) for value in node.inputs))
-        if index in contacts and (
-            node.name not in SUMS | SCALINGS or (index in sites and sites[index].role.mixes)
-        ):
+        site = sites.get(index)
+        if (index in contacts and node.name not in SUMS | SCALINGS) or (site and site.kernel):
             hidden.update(found)
-        if index in sites:
-            upstream[index], found = found, found | {number[index]}
+        if site:
+            site.role.upstream, found = found, found | {number[index]}
         feeding.update(dict.fromkeys(node.outputs, found))
-    for index, site in sites.items():
-        site.role = site.role._replace(upstream=upstream[index], last=number[index] not in hidden)
-        if site.role.last:  # What follows is the loss, whose flat parts are its goal.
-            site.activation = None
+    for i, site in enumerate(sites.values()):
+        site.role.last = i not in hidden
+    # What follows a last layer is the loss, whose flat parts are its goal.
+    return [
+        site._replace(preactivation=site.output, activation=[]) if site.role.last else site
+        for site in sites.values()
+    ]

@@ -1,0 +1,178 @@
+"""A net at one set of weights: the one compiled pass of a diagnosis, and what it shows.
+
+The statistics are taken in NumPy, which compiles nothing. Sums are in float64, in which a
+gradient of 1e-25 can still be squared.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from research.objective import Objective
+from research.probes.units import count_distinct_units, dead_and_saturated
+from research.tracing.capture import Capture, LayerCall, jitted_capture, named_groups
+from research.tracing.layers import Layers, leaf_paths
+from research.tracing.program import full_precision
+from research.tracing.sites import Role
+
+Leaves = Sequence[np.ndarray]
+
+LEVEL = "xla_backend_optimization_level"
+WORTH_OPTIMIZING = 40_000_000  # A pass that gives more numbers is optimized if it is run often.
+# The program runs once or a few times, so compiling it well would take longer than it saves.
+QUICK_TO_COMPILE: dict[str, Any] = {
+    LEVEL: 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+}
+
+
+class CallStats(NamedTuple):
+    """The statistics of one call of a layer.
+
+    Attributes:
+        layer: The layer's name.
+        role: Where the call stands in the net.
+        kernel: Each unit's incoming weights, or None if the layer only scales or shifts.
+        output: The output, with a row for each example and position and a column for each unit.
+        gradient: The gradient of the loss with respect to `output`.
+        arriving: The norm of `gradient`.
+        mean: The mean of `output`.
+        std: Its standard deviation.
+        units: How many units there are.
+        distinct: How many of them differ in their incoming weights.
+        dead: The share of units that are off on every example. This and the next two are NaN
+            if the layer feeds no non-linearity.
+        saturated: The share of values at which the non-linearity is flat.
+        always_on: The share of units that are above 0 on every example.
+    """
+
+    layer: str
+    role: Role
+    kernel: np.ndarray | None
+    output: np.ndarray
+    gradient: np.ndarray
+    arriving: float
+    mean: float
+    std: float
+    units: int
+    distinct: int
+    dead: float = math.nan
+    saturated: float = math.nan
+    always_on: float = math.nan
+
+
+class Snapshot:
+    """One forward and one backward pass. Parameters are given by their index among the leaves.
+
+    Attributes:
+        leaves: The parameters.
+        paths: Their names.
+        gradients: Their gradients.
+        loss: The value of the loss.
+        layout: Which parameters form each layer, and how they meet the data.
+    """
+
+    def __init__(self, leaves: Leaves, paths: Sequence[str], captured: Capture) -> None:
+        loss, self.gradients, self._calls, self.layout = jax.tree.map(np.asarray, captured)
+        self.leaves, self.paths, self.loss = leaves, paths, float(loss)
+
+    @functools.cached_property
+    def calls(self) -> list[CallStats]:
+        """The statistics of every call of a layer, in the order of the calls."""
+        return list(map(_statistics, self._calls))
+
+    def is_finite(self) -> bool:
+        """Whether the loss, and every layer's parameters and gradients, are finite."""
+        listed = [leaf for leaves in self.layout.layers.values() for leaf in leaves]
+        arrays = (tree[leaf] for tree in (self.leaves, self.gradients) for leaf in listed)
+        return all(np.isfinite(array).all() for array in (self.loss, *arrays))
+
+    def without_gradient(self) -> set[int]:
+        """The parameters that the data cannot move. A weight penalty's gradient does not count."""
+        layout, gradients = self.layout, self.gradients
+        seen = {leaf for call in self._calls for leaf in call.role.weights.leaves}
+        fed = [call for call in self._calls if call.gradient.any()]
+        reached = {leaf for call in fed for leaf in call.role.weights.leaves}
+
+        def is_stuck(leaf: int) -> bool:
+            # Before BatchNorm, or on attention's keys, a healthy offset's own gradient is 0.
+            if leaf in seen and (leaf in layout.offsets or leaf not in reached):
+                return leaf not in reached
+            unused = bool(layout.used) and leaf not in layout.used and gradients[leaf].ndim > 1
+            return unused or not gradients[leaf].any()
+
+        found = {i for i, gradient in enumerate(gradients) if gradient.size and is_stuck(i)}
+        for leaves in layout.layers.values():
+            if not found.issuperset(leaves):  # A loss on derivatives has no use for the last bias.
+                found -= {i for i in leaves if i not in layout.used and gradients[i].ndim <= 1}
+        return found
+
+
+Evaluate = Callable[[Leaves], Snapshot]
+
+
+def evaluator(objective: Objective, layers: Layers | None, often: bool) -> Evaluate:
+    """The function that takes a snapshot at any weights. `often` says that many will be taken."""
+    loss, params, batch = objective
+    structure, paths = jax.tree.structure(params), leaf_paths(params)
+    static, options = (loss, named_groups(params, layers)), dict(quick_options())
+    with full_precision():
+        shapes = jitted_capture.eval_shape(*static, params, batch, True)
+    if often and sum(array.size for array in jax.tree.leaves(_needed(shapes))) > WORTH_OPTIMIZING:
+        options.pop(LEVEL, None)
+    program = jax.jit(_capture, static_argnums=(0, 1), compiler_options=options)
+
+    def evaluate(leaves: Leaves) -> Snapshot:
+        with full_precision():
+            return Snapshot(leaves, paths, program(*static, structure.unflatten(leaves), batch))
+
+    return evaluate
+
+
+def _capture(*arguments: Any) -> Capture:
+    return _needed(jitted_capture(*arguments, True))
+
+
+def _needed(captured: Capture) -> Capture:
+    return captured._replace(calls=[call._replace(preactivation=None) for call in captured.calls])
+
+
+@functools.cache
+def quick_options() -> dict[str, Any]:
+    """Those of `QUICK_TO_COMPILE` that this version of XLA knows."""
+    if jax.default_backend() != "cpu":
+        return {}
+    lowered, known = jax.jit(lambda: None).lower(), {}
+    for name, value in QUICK_TO_COMPILE.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            lowered.compile({name: value})
+            known[name] = value
+    return known
+
+
+def _statistics(call: LayerCall) -> CallStats:
+    role, kernel, output, _, activated, slope, gradient = call
+    mean, units = float(output.mean(dtype=np.float64)), output.shape[1]
+    std = float(np.sqrt(np.maximum(dot(output, output) / output.size - mean * mean, 0)))
+    distinct = units if kernel is None else int(count_distinct_units(kernel))
+    shares = []
+    if slope is not None:
+        shares = [*dead_and_saturated(activated, slope), (activated > 0).all(0).mean()]
+    numbers = norm([gradient]), mean, std, units, distinct, *map(float, shares)
+    return CallStats(role.layer, role, kernel, output, gradient, *numbers)
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """The inner product in float64, without a float64 copy of either array."""
+    return float(np.einsum("i,i", np.ravel(a), np.ravel(b), dtype=np.float64, casting="unsafe"))
+
+
+def norm(arrays: Iterable[np.ndarray]) -> float:
+    """The Euclidean norm of all the arrays together."""
+    return math.sqrt(sum(dot(array, array) for array in arrays))

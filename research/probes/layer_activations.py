@@ -1,0 +1,116 @@
+"""Statistics of the values that enter each layer's non-linearity."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree, Scalar
+
+from research.objective import Inputs, PureLoss, pure
+from research.probes.common import Loss, Model, map_alike
+from research.probes.units import dead_and_saturated
+from research.tracing.capture import Capture, NamedGroups, jitted_capture, named_groups
+from research.tracing.layers import Layers
+from research.tracing.program import full_precision
+
+HISTOGRAM_BINS = 32
+MISSING = np.full((1, 1), np.nan, np.float32), None, None  # Stands for a layer that was not found.
+
+
+class ActivationStats(NamedTuple):
+    """Statistics of a non-linearity's input, over all examples, positions and units.
+
+    Attributes:
+        mean: The mean of the input.
+        std: Its standard deviation.
+        dead: The share of units that are off on every example.
+        saturated: The share of values at which the non-linearity is flat, apart from a
+            rectifier's off side.
+        histogram: Counts of the input in equal bins from `low` to `high`.
+        low: The lowest input.
+        high: The highest input.
+    """
+
+    mean: Scalar
+    std: Scalar
+    dead: Scalar
+    saturated: Scalar
+    histogram: Int[Array, " bin"]
+    low: Scalar
+    high: Scalar
+
+
+def activation_stats(
+    preactivation: Float[Array, "*example unit"], activation: Callable[[Array], Array]
+) -> ActivationStats:
+    """Describes the input of one non-linearity, for values that you already have.
+
+    >>> float(activation_stats(jnp.array([[-9.0, 1.0], [-8.0, 2.0]]), jax.nn.gelu).dead)
+    0.5
+
+    Args:
+      preactivation: The input, with the units on its last axis.
+      activation: The non-linearity.
+    """
+    x = preactivation.reshape(-1, preactivation.shape[-1])
+    return describe(x, *jax.jvp(activation, (x,), (jnp.ones_like(x),)))
+
+
+def layer_activations(
+    loss: Loss, params: Model, layers: Layers | None = None, *, batch: Any = None
+) -> ActivationStats:
+    """`activation_stats` of each layer of any model, from one forward pass.
+
+    >>> loss = lambda w, x: (jax.nn.relu(x @ w["first"]) @ w["second"]).sum()
+    >>> params = {"first": jnp.array([[1.0, -1.0]]), "second": jnp.ones((2, 1))}
+    >>> layer_activations(loss, params, batch=jnp.ones((3, 1))).dead.tolist()
+    [0.5, nan]
+
+    Args:
+      loss: `loss(params)`, or `loss(params, batch)` if a batch is given.
+      params: Any model.
+      layers: Which parameters form each layer. By default, those that share a parent do.
+      batch: Any pytree.
+
+    Returns:
+      Statistics with a first axis over the layers. A layer that is called several times is
+      described by its last call. One that feeds no elementwise non-linearity is described by its
+      output, and has NaN for `dead` and `saturated`. One whose output was not found has NaN for
+      everything, and an empty histogram.
+    """
+    loss, params, batch = pure(loss, params, batch)
+    with full_precision():
+        return _layer_activations(loss, named_groups(params, layers), params, batch)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _layer_activations(
+    loss: PureLoss, groups: NamedGroups | None, params: PyTree, batch: Inputs
+) -> ActivationStats:
+    return map_alike(describe, non_linearities(jitted_capture(loss, groups, params, batch, False)))
+
+
+def non_linearities(captured: Capture) -> list[tuple[Any, Any, Any]]:
+    """The arguments of `describe` for each layer."""
+    calls = captured.last_calls().values()
+    return [(call.preactivation, call.activated, call.slope) if call else MISSING for call in calls]
+
+
+def describe(x: Array, activated: Array | None, slope: Array | None) -> ActivationStats:
+    """The statistics of a non-linearity's input `x`, given its output and its slope if any."""
+    # With no non-linearity, a share of 0 would dilute a mean over the layers.
+    shares = jnp.full(2, jnp.nan) if slope is None else dead_and_saturated(activated, slope)
+    return ActivationStats(x.mean(), x.std(), shares[0], shares[1], *histogram(x))
+
+
+def histogram(x: Array) -> tuple[Int[Array, " bin"], Scalar, Scalar]:
+    """Counts in equal bins from the lowest value to the highest, and those two values.
+
+    If a value is NaN, there are no such bins, and all counts are 0.
+    """
+    low, high = x.min(), x.max()
+    position = (x.ravel() - low) / jnp.where(high > low, high - low, 1)
+    bins = jnp.clip((position * HISTOGRAM_BINS).astype(jnp.int32), 0, HISTOGRAM_BINS - 1)
+    return jnp.bincount(bins, length=HISTOGRAM_BINS) * (low <= high), low, high
