@@ -129,8 +129,9 @@ def evaluator(objective: Objective, layers: Layers | None, often: bool) -> Evalu
     program = jax.jit(_capture, static_argnums=(0, 1), compiler_options=options)
 
     def evaluate(leaves: Leaves) -> Snapshot:
+        params = jax.tree.unflatten(structure, leaves)
         with full_precision():
-            return Snapshot(leaves, paths, program(*static, structure.unflatten(leaves), batch))
+            return Snapshot(leaves, paths, program(*static, params, batch))
 
     return evaluate
 
@@ -164,7 +165,7 @@ def _statistics(call: LayerCall) -> CallStats:
     shares = []
     if slope is not None:
         shares = [*dead_and_saturated(activated, slope), (activated > 0).all(0).mean()]
-    numbers = norm([gradient]), mean, std, units, distinct, *map(float, shares)
+    numbers: Any = norm([gradient]), mean, std, units, distinct, *map(float, shares)
     return CallStats(role.layer, role, kernel, output, gradient, *numbers)
 
 

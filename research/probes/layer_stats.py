@@ -83,6 +83,6 @@ def _layer_stats(
 
 def _of_layer(old: PyTree, new: PyTree, gradient: PyTree, kernel: Array) -> LayerStats:
     """A `kernel` with one axis stands for units that have no incoming weights."""
-    units = kernel.shape[-1]
+    units: Any = kernel.shape[-1]
     distinct = count_distinct_units(kernel.reshape(-1, units)) if kernel.ndim > 1 else units
     return LayerStats(norm(gradient), norm(old), distance(new, old), distinct, units)

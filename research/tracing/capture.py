@@ -16,7 +16,7 @@ from research.errors import InputError
 from research.objective import Inputs, PureLoss, pure
 from research.probes.common import Loss, Model, bind, widen
 from research.tracing.graph import Value, run, trace
-from research.tracing.layers import Layers, layer_groups
+from research.tracing.layers import Layers, layer_groups, stated_groups
 from research.tracing.program import full_precision
 from research.tracing.sites import Layout, Role, Site, find_sites
 
@@ -102,8 +102,7 @@ def capture(
 
 def named_groups(params: PyTree, layers: Layers | None) -> NamedGroups | None:
     """The stated layers as a static argument, or None if none are stated."""
-    groups = layers and layer_groups(None, params, layers)
-    return tuple((name, tuple(groups[name])) for name in groups) if groups else None
+    return tuple(zip(layers, stated_groups(params, layers) or (), strict=True)) if layers else None
 
 
 @jax.jit(static_argnums=(0, 1, 4))
