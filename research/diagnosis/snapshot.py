@@ -15,9 +15,8 @@ import numpy as np
 
 from research.objective import Objective
 from research.probes.units import count_distinct_units, dead_and_saturated
-from research.tracing.capture import Capture, LayerCall, jitted_capture, named_groups
+from research.tracing.capture import Capture, LayerCall, capture_groups, named_groups
 from research.tracing.layers import Layers, leaf_paths
-from research.tracing.program import full_precision
 from research.tracing.sites import Role
 
 Leaves = Sequence[np.ndarray]
@@ -121,26 +120,19 @@ def evaluator(objective: Objective, layers: Layers | None, often: bool) -> Evalu
     """The function that takes a snapshot at any weights. `often` says that many will be taken."""
     loss, params, batch = objective
     structure, paths = jax.tree.structure(params), leaf_paths(params)
-    static, options = (loss, named_groups(params, layers)), dict(quick_options())
-    with full_precision():
-        shapes = jitted_capture.eval_shape(*static, params, batch, True)
-    if often and sum(array.size for array in jax.tree.leaves(_needed(shapes))) > WORTH_OPTIMIZING:
+    groups, options = named_groups(params, layers), dict(quick_options())
+    results = jax.tree.leaves(_capture.eval_shape(loss, groups, params, batch))
+    if often and sum(array.size for array in results) > WORTH_OPTIMIZING:
         options.pop(LEVEL, None)
     program = jax.jit(_capture, static_argnums=(0, 1), compiler_options=options)
-
-    def evaluate(leaves: Leaves) -> Snapshot:
-        params = jax.tree.unflatten(structure, leaves)
-        with full_precision():
-            return Snapshot(leaves, paths, program(*static, params, batch))
-
-    return evaluate
+    return lambda leaves: Snapshot(
+        leaves, paths, program(loss, groups, jax.tree.unflatten(structure, leaves), batch)
+    )
 
 
-def _capture(*arguments: Any) -> Capture:
-    return _needed(jitted_capture(*arguments, True))
-
-
-def _needed(captured: Capture) -> Capture:
+@jax.jit(static_argnums=(0, 1))
+def _capture(loss: Any, groups: Any, params: Any, batch: Any) -> Capture:
+    captured = capture_groups(loss, params, batch, groups=groups)
     return captured._replace(calls=[call._replace(preactivation=None) for call in captured.calls])
 
 

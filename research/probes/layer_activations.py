@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree, Scalar
 
-from research.objective import Inputs, PureLoss, pure
-from research.probes.common import Loss, Model, map_alike
+from research.probes.common import Loss, Model, map_alike, probe
 from research.probes.units import dead_and_saturated
-from research.tracing.capture import Capture, NamedGroups, jitted_capture, named_groups
+from research.tracing.capture import Capture, capture_groups, named_groups
 from research.tracing.layers import Layers
-from research.tracing.program import full_precision
 
 HISTOGRAM_BINS = 32
 MISSING = np.full((1, 1), np.nan, np.float32), None, None  # Stands for a layer that was not found.
@@ -80,16 +78,13 @@ def layer_activations(
       output, and has NaN for `dead` and `saturated`. One whose output was not found has NaN for
       everything, and an empty histogram.
     """
-    loss, params, batch = pure(loss, params, batch)
-    with full_precision():
-        return _layer_activations(loss, named_groups(params, layers), params, batch)
+    return _layer_activations(loss, params, batch, groups=named_groups(params, layers))
 
 
-@jax.jit(static_argnums=(0, 1))
-def _layer_activations(
-    loss: PureLoss, groups: NamedGroups | None, params: PyTree, batch: Inputs
-) -> ActivationStats:
-    return map_alike(describe, non_linearities(jitted_capture(loss, groups, params, batch, False)))
+@probe("groups")
+def _layer_activations(loss: Loss, params: PyTree, batch: Any, groups: Any) -> ActivationStats:
+    captured = capture_groups(loss, params, batch, groups=groups, backward=False)
+    return map_alike(describe, non_linearities(captured))
 
 
 def non_linearities(captured: Capture) -> list[tuple[Any, Any, Any]]:

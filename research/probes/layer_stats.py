@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from research.objective import Inputs, PureLoss, parameters_of_other, pure
-from research.probes.common import Loss, Model, distance, map_alike, norm, widen
+from research.objective import parameters_of_other
+from research.probes.common import Loss, Model, distance, map_alike, norm, probe, widen
 from research.probes.units import count_distinct_units
-from research.tracing.capture import NamedGroups, jitted_capture, named_groups
+from research.tracing.capture import capture_groups, named_groups
 from research.tracing.layers import Layers
-from research.tracing.program import full_precision
 
 
 class LayerStats(NamedTuple):
@@ -59,17 +58,15 @@ def layer_stats(
       The statistics. The units are those of the layer's last call. If its output was not found,
       they are taken to lie along the last axis of its largest parameter.
     """
-    new_params = parameters_of_other(params, new_params)
-    loss, params, batch = pure(loss, params, batch)
-    with full_precision():
-        return _layer_stats(loss, named_groups(params, layers), params, new_params, batch)
+    groups, new_params = named_groups(params, layers), parameters_of_other(params, new_params)
+    return _layer_stats(loss, params, batch, new_params=new_params, groups=groups)
 
 
-@jax.jit(static_argnums=(0, 1))
+@probe("groups")
 def _layer_stats(
-    loss: PureLoss, groups: NamedGroups | None, params: PyTree, new_params: PyTree, batch: Inputs
+    loss: Loss, params: PyTree, batch: Any, new_params: PyTree, groups: Any
 ) -> LayerStats:
-    captured = jitted_capture(loss, groups, params, batch, True)
+    captured = capture_groups(loss, params, batch, groups=groups)
     trees = jax.tree.leaves(params), jax.tree.leaves(new_params), captured.gradients
     layers = []
     for name, call in captured.last_calls().items():

@@ -11,16 +11,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree, Scalar
 
-from research.cpu.convolutions import fast_convolutions
+from research.cpu import accelerate
 from research.errors import InputError
-from research.objective import Inputs, PureLoss, pure
-from research.probes.common import Loss, Model, bind, widen
-from research.tracing.graph import Value, run, trace
+from research.objective import Inputs
+from research.probes.common import Loss, Model, bind, probe, widen
+from research.tracing.graph import Value, graph_of, run
 from research.tracing.layers import Layers, layer_groups, stated_groups
-from research.tracing.program import full_precision
 from research.tracing.sites import Layout, Role, Site, find_sites
-
-_MAY_CONVOLVE = frozenset({"conv_general_dilated", "scan", "cond", "custom_vjp_call"})
 
 NamedGroups = tuple[tuple[str, tuple[int, ...]], ...]
 """Each layer's name and the indices of its leaves, in a form that can be a static argument."""
@@ -95,23 +92,23 @@ def capture(
       batch: Any pytree.
       backward: Whether to compute the gradients too.
     """
-    loss, params, batch = pure(loss, params, batch)
-    with full_precision():
-        return jitted_capture(loss, named_groups(params, layers), params, batch, backward)
+    return capture_groups(
+        loss, params, batch, groups=named_groups(params, layers), backward=backward
+    )
 
 
-def named_groups(params: PyTree, layers: Layers | None) -> NamedGroups | None:
+def named_groups(params: Model, layers: Layers | None) -> NamedGroups | None:
     """The stated layers as a static argument, or None if none are stated."""
     return tuple(zip(layers, stated_groups(params, layers) or (), strict=True)) if layers else None
 
 
-@jax.jit(static_argnums=(0, 1, 4))
-def jitted_capture(
-    loss: PureLoss, groups: NamedGroups | None, params: PyTree, batch: Inputs, backward: bool
+@probe("groups", "backward")
+def capture_groups(
+    loss: Loss, params: PyTree, batch: Inputs, groups: NamedGroups | None, backward: bool = True
 ) -> Capture:
-    """`capture` for a pure loss. Every caller with an equal loss shares its trace."""
+    """`capture`, with static layers. Every caller with an equal loss shares its trace."""
     objective = bind(loss, batch)
-    graph = trace(objective, params)
+    graph = graph_of(objective, params)
     if not graph.result.learned:
         raise InputError(
             "The loss does not depend on the model that it is given. In loss_fn(model, batch), "
@@ -121,14 +118,12 @@ def jitted_capture(
     sites, layout = find_sites(graph, layers, batch.examples)
     outputs = list(dict.fromkeys(site.output.value for site in sites))  # Two may share one.
 
+    @accelerate
     def forward(leaves: list[Array], nudges: list[Array]) -> tuple[Scalar, list[LayerCall]]:
         given = dict(zip(graph.parameters, leaves, strict=True))
         values = run(graph.nodes, given, dict(zip(outputs, nudges, strict=False)))
         return values[graph.result], [_call(site, values) for site in sites]
 
-    # The rewrite traces once more, which only a convolution, or what may hold one, repays.
-    if any(node.name in _MAY_CONVOLVE for node in graph.nodes):
-        forward = fast_convolutions(forward)
     if not backward:
         value, calls = forward(jax.tree.leaves(params), [])
         return Capture(value, None, calls, layout)
