@@ -93,15 +93,9 @@ def record_loop(workdir: Path, folder: Folder) -> None:
     def labels(config: RunConfig) -> RunConfig:
         return config.set(steps=1, probes={})
 
-    studies, places = [], []
-    for study, runs in launched_runs(workdir):
-        if study.scale == RECORDED:
-            places += [
-                (r.path.name, 0) for r in runs if labels(r.config) != labels(folder.configs[0])
-            ]
-        else:
-            studies.append(study)
-    places.append((folder.path.name, 0))
-    record_launch(
-        workdir, [*studies, Launched(workdir.resolve().name, None, places, RECORDED, [], [])]
-    )
+    own = labels(folder.configs[0])
+    earlier = [run for run in load(workdir, latest=True) if run.config.model.name == RECORDED]
+    names = [run.path.name for run in earlier if labels(run.config) != own]
+    places = [(name, 0) for name in (*names, folder.path.name)]
+    loops = Launched(workdir.resolve().name, None, places, RECORDED, [], [])
+    record_launch(workdir, [*(s for s in last_launch(workdir) if s.scale != RECORDED), loops])

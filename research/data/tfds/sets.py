@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,43 +24,36 @@ DECODER_VERSION = 1  # Raise it when `decode` changes its result, to set kept ar
 def read_tfds(text: str, name: Name, data_dir: Path) -> Dataset:
     """Loads the set that the user wrote as `text`, whose parts are `name`."""
     try:
-        folder = prepared_folder(name, data_dir)
-        arrays, credit = _kept_or_decoded(folder, name, data_dir / "decoded")
-        return from_arrays(**arrays, name=text, regression=False, credit=credit)
+        contents = _kept_or_decoded(prepared_folder(name, data_dir), name, data_dir / "decoded")
+        return from_arrays(**contents, name=text, regression=False)
     except InputError as error:
         raise InputError(f"{text}: {error}") from error.__cause__
     except ImportError as error:
         raise InputError(f"{text} needs a package that is not installed. {error}") from error
 
 
-def _kept_or_decoded(folder: Path, name: Name, cache: Path) -> tuple[dict[str, np.ndarray], str]:
+def _kept_or_decoded(folder: Path, name: Name, cache: Path) -> dict[str, Any]:
+    """The arrays and the credit. A kept file that is cut short fails its checks, and is redone."""
     files = [(file.name, file.stat().st_size, file.stat().st_mtime) for file in folder.iterdir()]
     key = hashlib.sha256(repr((DECODER_VERSION, name.side, sorted(files))).encode()).hexdigest()
     path = cache / f"{name.set}-{key[:16]}.npz"
     with suppress(OSError, KeyError, *DAMAGE), path.open("rb") as file, NpzFile(file) as kept:
-        return {key: kept[key] for key in kept if key != "credit"}, str(kept["credit"])
+        return {**kept, "credit": str(kept["credit"])}
 
-    arrays, credit = _decoded(folder, name.side)
-    contents: dict[str, Any] = {**arrays, "credit": credit}
-    with suppress(OSError):  # The data directory may be read-only.
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as staging:
-            np.savez(Path(staging, path.name), **contents)
-            Path(staging, path.name).replace(path)
-    return arrays, credit
-
-
-def _decoded(folder: Path, side: int | None) -> tuple[dict[str, np.ndarray], str]:
     try:
         builder = tfds.builder_from_directory(folder)
-        arrays, note = decode(builder, side)
+        arrays, note = decode(builder, name.side)
     except (InputError, ImportError, MemoryError):
         raise
     except Exception as error:  # TFDS, protobuf, ArrayRecord and Pillow share no base class.
         raise InputError(
             f"Cannot read {folder} ({error}). If damaged, remove it to have it prepared again."
         ) from error
-    return arrays, _credit(builder.info) + note
+    contents: dict[str, Any] = {**arrays, "credit": _credit(builder.info) + note}
+    with suppress(OSError):  # The data directory may be read-only.
+        cache.mkdir(parents=True, exist_ok=True)
+        np.savez(path, **contents)
+    return contents
 
 
 def _credit(info: tfds.core.DatasetInfo) -> str:
