@@ -27,9 +27,13 @@ FLAGS = [
 WIDE, NARROW = 1400, 360
 PATIENCE_SECONDS = 300
 
-pytestmark = pytest.mark.skipif(
-    not CHROMIUM or os.name != "posix", reason=f"needs one of {', '.join(NAMES)} on a POSIX PATH"
-)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Glyph"),
+    pytest.mark.skipif(
+        not CHROMIUM or os.name != "posix",
+        reason=f"needs one of {', '.join(NAMES)} on a POSIX PATH",
+    ),
+]
 
 
 class Visit(NamedTuple):

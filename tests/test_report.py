@@ -31,8 +31,8 @@ from research.report import (
     write_report,
 )
 from research.report.comparison import comparison
-from research.report.files import LEDGER, Files
-from research.report.points import MOST_POINTS, points, thin
+from research.report.files import LISTING, Files
+from research.report.points import MAX_POINTS, points, thin
 from research.report.style import finish
 from research.store.folder import Folder
 from research.store.records import Track
@@ -225,15 +225,16 @@ def test_a_redraw_removes_only_our_own_stale_files(tmp_path, runs):
     report(tmp_path, runs, toy_study(), name="old")
     (tmp_path / "figures/mine.png").touch()
     (tmp_path / "notes.txt").touch()
-    with (tmp_path / LEDGER).open("a") as ledger:
-        ledger.write("notes.txt\nfigures/../notes.txt\n")
+    with (tmp_path / LISTING).open("a") as listing:
+        listing.write("\nnotes.txt\nfigures/../notes.txt\n")
     for _ in range(2):
         report(tmp_path, runs, toy_study())
     assert {path.stem for path in (tmp_path / "figures").iterdir()} == {"mine", "toy-loss"}
     assert (tmp_path / "notes.txt").exists()
-    assert len(list((tmp_path / "tensorboard").rglob("*"))) == 2  # One folder, with one file.
+    assert len(list(tmp_path.glob("tensorboard/*/*"))) == 1
 
 
+@pytest.mark.filterwarnings("ignore:Glyph")  # No Korean font need be installed.
 def test_users_text_stays_text(tmp_path, runs):
     study = toy_study(AWKWARD)
     study.table(AWKWARD, name=f"../{AWKWARD}")(lambda runs: pd.DataFrame({AWKWARD: [AWKWARD]}))
@@ -272,7 +273,7 @@ def test_tensorboard_reads_the_events(tmp_path, runs):
     last = events.Histograms("weights/layer_1/kernel")[-1].histogram_value
     assert (last.min, last.max, last.num) == (6, 11, 6)
     inputs = {node.name: list(node.input) for node in events.Graph().node}
-    assert inputs["layer_2/affine"] == ["layer_1/relu"]
+    assert inputs["layer_1/(layer)"] == ["layer_1/kernel", "^(input)"]
 
 
 def test_the_comparison_draws_every_probe_and_marks_divergence(tmp_path, runs):
@@ -281,7 +282,7 @@ def test_the_comparison_draws_every_probe_and_marks_divergence(tmp_path, runs):
     made = report(tmp_path, [*runs, *diverged], None)
     assert made.errors == []
     drawn = {path.stem.removeprefix("toy-") for path in (tmp_path / "figures").glob("*.png")}
-    assert drawn == {"final", "curves", "drift", "histograms"}
+    assert drawn == {"final", "curves", "drift", "drift_by_layer", "histograms"}
     curves = pd.read_csv(tmp_path / "figures/toy-curves.csv")
     assert set(curves.series) == {"relu", "elu, seed 0 (did not converge)"}
     table = summary_table(Runs([*runs, *diverged])).set_index("arm")
@@ -295,18 +296,28 @@ def test_the_comparison_says_where_values_are_infinite(tmp_path):
         "probe/b": ([[1, np.inf], [np.nan, 2]], ("layer",)),
     }
     runs = stored(tmp_path / "run", tracks=tracks)
-    *means, scalar = comparison(runs).figures[-1].make(runs).axes
+    by_step, by_layer = (figure.make(runs).axes for figure in comparison(runs).figures[-2:])
+    *means, scalar = *by_layer, *by_step
     assert {ax.texts[0].get_text() for ax in means} == {"NaN and infinite values are left out"}
     assert scalar.texts[0].get_text() == "infinite values are left out"
     assert [marks.get_marker() for marks in scalar.lines[1:]] == ["^", "v"]
     assert scalar.dataLim.intervaly.tolist() == [1, 2]
 
 
+def test_a_tasks_own_metrics_are_shown_as_accuracy_is(tmp_path):
+    tracks = {"test/psnr": 30 * FALLING, "train/psnr": 40 * FALLING, "test/loss": 2 * FALLING}
+    runs = stored(tmp_path, tracks=tracks, data={"examples": 0})
+    row = summary_table(runs).iloc[0]
+    assert row[["test loss", "train psnr", "test psnr"]].tolist() == ["0.2", "4", "3"]
+    labels = [ax.get_ylabel() for ax in comparison(runs).figures[0].make(runs).axes]
+    assert labels == ["training loss", "test loss", "training psnr", "test psnr"]
+
+
 def test_many_arms_are_spread_over_figures(runs):
     grid = [(name, i / 10) for name in ("relu", "tanh", "elu") for i in range(10)]
     many = Runs(r for name, i in grid for r in retold(runs, activation=name, learning_rate=i))
     assert len(arms(many)) == 30
-    assert sum(figure.name.startswith("curves") for figure in comparison(many).figures) == 6
+    assert sum(figure.name.startswith("curves") for figure in comparison(many).figures) == 4
 
 
 def test_long_labels_stay_inside_the_figure(runs):
@@ -333,7 +344,7 @@ def test_thinning_keeps_spikes_gaps_ends_and_early_steps():
     curve = np.sin(np.arange(100_003) / 1000)
     curve[[777, 50_001, 70_000]] = 50, -50, np.nan
     kept = thin(curve)
-    assert len(kept) <= MOST_POINTS
+    assert len(kept) <= MAX_POINTS
     assert {0, 1, 2, 777, 50_001, 70_000, 100_002} <= set(kept)
 
 

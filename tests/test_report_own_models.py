@@ -15,7 +15,7 @@ from research.report.points import points
 PARTS = ("attention/query", "attention/key", "mlp/up", "mlp/down")
 LAYERS = [f"blocks/{block}/{part}" for block in range(50) for part in PARTS]
 RECORDED = {"name": "your own", "credit": "", "examples": 0, "input_shape": [], "chance_loss": 1}
-OWN = BASE.set({"model.name": "transformer"})
+OWN = BASE.set({"model.name": "recorded"})
 
 
 def by_layer(layers, *more):
@@ -49,7 +49,7 @@ def drawn_report(workdir, runs):
 
     def keep(analyst, shown, figure):
         save(analyst, shown, figure)
-        figures[shown.exhibit.name] = figure
+        figures[shown.stem.removeprefix("figures/toy-")] = figure
         assert label_faults(figure) == []
 
     with pytest.MonkeyPatch.context() as patch:
@@ -67,7 +67,7 @@ def deep_report(tmp_path_factory, deep):
 
 def test_the_facts_invent_nothing(deep_report):
     _, page, _ = deep_report
-    assert "transformer" in page.text
+    assert "recorded" in page.text
     for invented in ("training examples", "relu", "quick", "Not shown"):
         assert invented not in page.text
 
@@ -96,8 +96,8 @@ def test_tensorboard_gets_the_models_own_layers(deep_report):
     assert {node.op for node in nodes} == {"Input", "Parameter", "Layer", "Loss"}
     inputs = {node.name: list(node.input) for node in nodes}
     assert len(inputs) == len(nodes)
-    assert inputs["blocks/1/mlp/up/layer"] == ["blocks/1/mlp/up/kernel", f"^{LAYERS[5]}/layer"]
-    assert inputs["loss_"] == ["loss", f"^{LAYERS[-1]}/layer"]
+    assert inputs["blocks/1/mlp/up/(layer)"] == ["blocks/1/mlp/up/kernel", f"^{LAYERS[5]}/(layer)"]
+    assert inputs["(loss)"] == ["loss", f"^{LAYERS[-1]}/(layer)"]
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")  # No Korean font need be installed.
@@ -109,10 +109,10 @@ def test_runs_with_other_layers_series_and_lengths_share_a_section(tmp_path, dee
     page, figures = drawn_report(tmp_path, [*deep, *short])
     assert "script" not in page.tags
     assert figures["final"].axes[1].get_xlabel() == "final val/perplexity"
-    assert figures["final_more"].axes[0].get_ylabel() == "score"
+    assert figures["final-2"].axes[0].get_ylabel() == "score"
     assert [len(ax.lines) for ax in figures["series"].axes] == [1, 1, 1]
-    prefix, _, rest = AWKWARD.partition("/")
-    assert figures[prefix].axes[0].get_ylabel().split() == rest.split()
+    odd = next(figure for name, figure in figures.items() if "script" in name)
+    assert "".join(odd.axes[0].get_ylabel().split()) == "".join(AWKWARD.partition("/")[2].split())
     assert AWKWARD in [text.get_text() for text in figures["curves"].legends[0].texts]
     rows = pd.read_csv(tmp_path / "figures/toy-activations.csv").dropna(subset="name")
     names = rows.groupby("series").name.agg(list).to_dict()

@@ -13,12 +13,12 @@ from research.launching.studies import Overrides, StudyFile, open_studies
 from research.report import Section, summary_table, write_report
 from research.store import workdir as store
 from research.store.folder import exclusive
-from research.training.provenance import source_digest
 
 NO_OVERRIDES = Overrides({}, {})
 
 
 def analyze(workdir: Path, overrides: Overrides = NO_OVERRIDES, patience: float = 0) -> int:
+    """Draws the report again from the stored runs, and returns the exit status."""
     with reopened(workdir, overrides, patience) as opened:
         return int(bool(report(workdir, opened, [])))
 
@@ -41,7 +41,7 @@ def reopened(
 
 
 def report(workdir: Path, opened: Mapping[str, StudyFile], failures: Sequence[str]) -> list[str]:
-    """Returns the errors of the analyses. `failures` are earlier ones, for the page to show."""
+    """Writes the report, and returns its analyses' errors. The page also shows `failures`."""
     sections = []
     for entry, runs in store.launched_runs(workdir):
         study = opened[entry.name].analysis() if entry.name in opened else None
@@ -53,9 +53,6 @@ def report(workdir: Path, opened: Mapping[str, StudyFile], failures: Sequence[st
         table = summary_table(section.runs)
         terminal.print_table(section.name, list(table.columns), table.itertuples(index=False))
         _print_outcomes(section, report.claims)
-        sources = {launch.get("source") for run in section.runs for launch in run.provenance}
-        if sources - {source_digest()}:
-            print("Some of these runs were trained before the package's code last changed.\n")
     errors = [terminal.print_error("the analysis", error) for error in report.errors]
     print(f"Report: {report.path}")
     return errors

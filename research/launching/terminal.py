@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.live import Live
 from rich.table import Table
 
 from research.errors import explain
@@ -17,65 +17,56 @@ from research.errors import explain
 if TYPE_CHECKING:
     from research.training.sweep import Job, Sweep
 
-LINE_SECONDS = 30
-
-
-def console() -> Console:
-    # Users' text is never markup, and a log file has no edge to wrap at.
-    width = None if sys.stdout.isatty() else 500
-    return Console(markup=False, highlight=False, emoji=False, width=width)
+LINE_SECONDS = 30  # The time between two lines of progress in a log file.
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints a table in plain ASCII, with no spaces at the ends of its lines."""
     table = Table(title=title, title_justify="left", box=box.ASCII2, show_edge=False)
     for name in header:
         table.add_column(name, overflow="fold")
     for row in rows:
         table.add_row(*map(str, row))
-    out = console()
+    # Users' text is never markup, and a log file has no edge to wrap at.
+    width = None if sys.stdout.isatty() else 500
+    out = Console(markup=False, highlight=False, emoji=False, width=width)
     with out.capture() as captured:
         out.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), end="\n\n")
 
 
 def print_error(place: object, error: Exception | str) -> str:
+    """Prints an error to standard error, and returns what it printed."""
     message = f"Error in {place}: {error if isinstance(error, str) else explain(error)}"
     print(message, file=sys.stderr)
     return message
 
 
 def train_with_progress(sweep: "Sweep") -> None:
+    """Trains a sweep, and shows how far it is."""
     finished: set[Job] = set()
     began, ended = time.monotonic(), threading.Event()
     first_steps = {job: job.step for job in sweep.jobs}
     total = sum(job.work(job.step) for job in sweep.jobs) or 1
 
-    def status() -> tuple[float, str]:
+    def status() -> str:
         reached = ((job, None if job in finished else job.step) for job in sweep.jobs)
         share = sum(job.work(first_steps[job], step) for job, step in reached) / total
         runs = [sum(len(job.configs) for job in jobs) for jobs in (list(finished), sweep.jobs)]
-        text = f"{runs[0]} of {runs[1]} runs"
+        text = f"{share:4.0%}  {runs[0]} of {runs[1]} runs"
         if share > 0.005:
             left = round((time.monotonic() - began) * (1 - share) / share)
             text += f", about {datetime.timedelta(seconds=left)} left"
-        return share, text
+        return text
 
     def show() -> None:
-        if not sys.stdout.isatty():
-            while not ended.wait(LINE_SECONDS):
-                print("{:4.0%}  {}".format(*status()), flush=True)
-            return
-        columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
-        with Progress(*columns, console=console(), transient=True) as bar:
-            task = bar.add_task("", total=1)
-            while not ended.wait(0.25):
-                share, text = status()
-                bar.update(task, completed=share, description=text)
+        while not ended.wait(LINE_SECONDS):
+            print(status(), flush=True)
 
-    display = threading.Thread(target=show)
-    display.start()
+    if not sys.stdout.isatty():
+        threading.Thread(target=show).start()
     try:
-        sweep.train(finished.add)
+        with Live(get_renderable=status, transient=True):  # It draws only on a terminal.
+            sweep.train(finished.add)
     finally:
         ended.set()
-        display.join()

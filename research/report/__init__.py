@@ -1,5 +1,7 @@
 """Stored runs to figures, verdicts and one HTML page. Analysis files import their kit from here."""
 
+# ruff: noqa: F401, since every name that is imported here is public.
+
 from research.report.chapter import Section
 from research.report.evidence import (
     Evidence,
@@ -41,49 +43,3 @@ from research.report.style import (
 )
 from research.report.write import Report, write_report
 from research.store.runs import CHANCE_MARGIN, Run, Runs, one_arm
-
-__all__ = [
-    "CHANCE_MARGIN",
-    "NOT_CONVERGED",
-    "Evidence",
-    "Report",
-    "Run",
-    "Runs",
-    "Section",
-    "Study",
-    "above",
-    "all_of",
-    "any_of",
-    "arms",
-    "at_least",
-    "at_most",
-    "band",
-    "bands",
-    "below",
-    "between",
-    "bundle",
-    "colours",
-    "envelope",
-    "exactly",
-    "fact",
-    "guide",
-    "heat_map",
-    "inconclusive",
-    "legend",
-    "line",
-    "log_scale",
-    "note",
-    "one_arm",
-    "over_layers",
-    "page",
-    "panels",
-    "paper_style",
-    "per_seed",
-    "plus_minus",
-    "record",
-    "ridge",
-    "shades",
-    "summary_table",
-    "with_outcome",
-    "write_report",
-]

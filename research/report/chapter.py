@@ -4,21 +4,22 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from research.config import RECORDED
 from research.report.grouping import failures
 from research.report.health import Diagnosed
 from research.report.results import Results
 from research.report.study import Study
 from research.store.runs import DataFacts, Runs
 
-MOST_LENGTHS = 4  # Of runs, that are listed one by one.
-
 
 @dataclass(frozen=True)
 class Section:
-    name: str
+    """One study of a launch, with its runs."""
+
+    name: str  # The name of its config file.
     study: Study | None  # None gets the generic comparison.
-    runs: Runs
-    scale: str
+    runs: Runs  # Those of its runs that are stored.
+    scale: str  # The value of --scale.
     overrides: list[str]  # The user's flags, as text.
     swept: list[str]  # The full paths that the user swept.
     missing: int = 0  # Runs of the launch that were never started, or are damaged.
@@ -27,24 +28,29 @@ class Section:
 
 @dataclass(frozen=True)
 class Chapter:
-    section: Section
-    results: list[Results]
+    """A section once it is analysed, as the page reads it."""
+
+    section: Section  # What the launcher gave.
+    results: list[Results]  # One for each value of a swept field, and then the comparison.
     raised: dict[str, list[str]]  # The runs behind each error.
-    diagnosed: list[Diagnosed]
-    findings_file: str
+    diagnosed: list[Diagnosed]  # The runs that were diagnosed.
+    findings_file: str  # The CSV of their findings.
 
     @property
     def title(self) -> str:
+        """The section's heading."""
         return self.section.study.title if self.section.study else self.section.name
 
     @property
     def question(self) -> str:
+        """The question that stands under the heading."""
         if self.results:
             return self.results[0].study.question
         return "" if self.section.runs else "No runs are stored."
 
     @property
     def verdicts(self) -> Counter[str]:
+        """How many claims have each verdict."""
         return Counter(j.evidence.verdict for part in self.results for j in part.claims)
 
     @property
@@ -58,13 +64,14 @@ class Chapter:
             "unfinished": sum(run.status == "unfinished" and not run.error for run in runs),
             "more missing": self.section.missing,
         }
-        launched = any(run.data.examples for run in runs)  # A recorded loop has no scale.
+        launched = any(run.config.model.name != RECORDED for run in runs)  # A loop has no scale.
+        steps = sorted({run.config.train.steps for run in runs})
         facts = {
             "Scale": [self.section.scale] if launched else [],
             "Model": [run.config.model.name for run in runs],
             "Data": [_data(run.data) for run in runs],
             "Runs": [", ".join(f"{n:,} {what}" for what, n in counts.items() if n) or "none"],
-            "Steps": [_lengths(sorted({run.config.train.steps for run in runs}))],
+            "Steps": [" to ".join(f"{n:,}" for n in dict.fromkeys(steps[:1] + steps[-1:]))],
             "Overrides": self.section.overrides or ["none"],
         }
         stated = {name: [*filter(None, dict.fromkeys(lines))] for name, lines in facts.items()}
@@ -74,9 +81,3 @@ class Chapter:
 def _data(data: DataFacts) -> str:
     size = f"{data.examples:,} training examples" if data.examples else ""
     return ". ".join(filter(None, (", ".join(filter(None, (data.name, size))), data.credit)))
-
-
-def _lengths(steps: list[int]) -> str:
-    if len(steps) > MOST_LENGTHS:
-        return f"{steps[0]:,} to {steps[-1]:,}"
-    return " or ".join(f"{n:,}" for n in steps)

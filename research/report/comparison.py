@@ -1,37 +1,31 @@
 """The analysis that any runs get: arms side by side, in everything that they stored."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
 
-from research.report.fitting import wrap
-from research.report.fonts import inches
-from research.report.grouping import arms, differences, final_values, summary_table, with_outcome
-from research.report.parts import bands, ridge
-from research.report.study import Study
-from research.report.style import (
-    PAGE_WIDTH,
-    PALETTE,
-    colours,
-    legend,
-    log_scale,
-    note,
-    panels,
-    small_font,
+from research.report.fitting import inches, wrap
+from research.report.grouping import (
+    arms,
+    final_values,
+    scalars,
+    summary_table,
+    with_outcome,
 )
-from research.report.views import CURVES, HISTOGRAM, View, axes_of, views
+from research.report.parts import bands, ridge
+from research.report.points import record, series_name
+from research.report.study import Exhibit, Study
+from research.report.style import PAGE_WIDTH, PALETTE, colours, legend, log_scale, note, panels
+from research.report.views import HISTOGRAM, View, curve_name, views
 from research.store.runs import Run, Runs
 
 T = TypeVar("T")
 Arms = Mapping[str, Runs]
-Drawing = tuple[str, str, partial[Figure]]  # With its name and its title.
 TITLES = {
-    "curves": "Loss and accuracy",
+    "curves": "Learning curves",
     "drift": "Gradient drift",
     "step_sweep": "Steps along the gradient",
     "layer_stats": "Gradients, weights and updates",
@@ -42,10 +36,11 @@ TITLES = {
 }
 AXIS_LABELS = {"layer": "layer, from the input", "size": "step size / learning rate"}
 HELD_OUT = ("val/", "valid/", "validation/", "eval/", "test/")
-MOST_PANELS, MOST_ROWS, MOST_NAMES, MANY_MARKERS = 12, 64, 60, 40
+MAX_PANELS, MAX_ROWS, MAX_NAMES = 12, 64, 60
 
 
 def comparison(runs: Runs) -> Study:
+    """Returns the study of runs that have none of their own."""
     every = arms(runs)
     question = "How do the arms differ?" if len(every) > 1 else "How did training go?"
     study = Study("Comparison", question)
@@ -55,47 +50,35 @@ def comparison(runs: Runs) -> Study:
         caption="Final values, as mean ± standard deviation over the seeds that finished. With "
         "minibatches, training values are means over the last 5% of steps.",
     )(summary_table)
-    if len(every) > 1:
-        lots = _lots(list(every.items()), MOST_ROWS)
-        finals = [[("final", "Final values", partial(final_dots, dict(lot)))] for lot in lots]
-        _add(study, finals)
-    _add(study, [list(_drawings(page)) for page in _pages(every)])
+    for lot in _lots(list(every.items()), MAX_ROWS) if len(every) > 1 else ():
+        study.figures.append(_figure("final", "Final values", final_dots, dict(lot)))
+    for lot in _lots(list(every.items()), len(PALETTE)):  # No more arms than there are colours.
+        study.figures += _figures(dict(lot))
     return study
 
 
-def _add(study: Study, pages: list[list[Drawing]]) -> None:
-    for number, page in enumerate(pages, 1):
-        for name, title, drawing in page:
-            if len(pages) > 1:
-                name, title = f"{name}_{number}", f"{title} ({number} of {len(pages)})"
-            while any(figure.name == name for figure in study.figures):
-                name += "_more"
-            caption = drawing.func.__doc__ or ""
-            study.figure(title, name=name, caption=caption)(partial(_ignoring_runs, drawing))
+def _figure(name: str, title: str, draw: Callable[..., Figure], *args: Any) -> Exhibit[Figure]:
+    return Exhibit(name, title, draw.__doc__ or "", lambda runs: draw(*args))
 
 
-def _ignoring_runs(drawing: Callable[[], Figure], runs: Runs) -> Figure:
-    return drawing()
-
-
-def _drawings(shown: Arms) -> Iterator[Drawing]:
+def _figures(shown: Arms) -> Iterator[Exhibit[Figure]]:
     runs = _runs(shown)
-    names_layers = all(run.config.model.name and run.layers == runs[0].layers for run in runs)
+    same_layers = all(run.layers == runs[0].layers for run in runs)
     for prefix, group in views(runs).items():
         name, title = prefix or "series", TITLES.get(prefix, prefix)
-        by_name = [view for view in group if names_layers and view.axis == "layer"]
-        for lot in _lots([view for view in group if view not in by_name], MOST_PANELS):
-            yield name, title, partial(draw, shown, lot)
-        for lot in _lots(by_name, MOST_PANELS // 2):
-            yield f"{name}_by_layer", f"{title}, by layer", partial(draw_by_layer, shown, lot)
+        by_name = [view for view in group if same_layers and view.axis == "layer"]
+        for lot in _lots([view for view in group if view not in by_name], MAX_PANELS):
+            yield _figure(name, title, draw, shown, lot)
+        for lot in _lots(by_name, MAX_PANELS // 2):
+            yield _figure(f"{name}_by_layer", f"{title}, by layer", draw_by_layer, shown, lot)
     if histograms := _those(shown, lambda run: HISTOGRAM in run.series_names):
-        yield "histograms", "Activation histograms", partial(ridges, histograms)
+        yield _figure("histograms", "Activation histograms", ridges, histograms)
 
 
 def final_dots(every: Arms) -> Figure:
     """One dot for each seed that finished."""
     names = _results(_runs(every))
-    labels = [wrap(with_outcome(label, arm), 3, small_font()) for label, arm in every.items()]
+    labels = [wrap(with_outcome(label, arm), 3) for label, arm in every.items()]
     height = 0.6 + len(every) * (0.08 + 0.12 * max(label.count("\n") + 1 for label in labels))
     figure, axes = panels(len(names), height=height, sharey=True)
     figure.set_figwidth(PAGE_WIDTH)
@@ -103,7 +86,7 @@ def final_dots(every: Arms) -> Figure:
         for row, (label, arm) in enumerate(every.items()):
             values = final_values(arm, name)
             ax.plot(values, [row] * len(values), "o", color=PALETTE[0], alpha=0.6, label=label)
-        ax.set_xlabel(f"final {CURVES.get(name, name)}")
+        ax.set_xlabel(f"final {curve_name(name)}")
         if not name.endswith("accuracy") and 0 < 30 * ax.dataLim.x0 < ax.dataLim.x1:
             ax.set_xscale("log")
         ax.margins(x=0.08)
@@ -124,10 +107,9 @@ def draw(shown: Arms, group: list[View]) -> Figure:
 
 def draw_by_layer(shown: Arms, group: list[View]) -> Figure:
     """Means over steps, with the layers in call order. The CSV names those that the axis skips."""
-    font = FontProperties(size=6.5)
     layers = enumerate(_runs(shown)[0].layers, 1)
-    names = [wrap(f"{number}  {layer}", 2.2, font) for number, layer in layers]
-    longest = max(inches(line, font) for name in names for line in name.split("\n"))
+    names = [wrap(f"{number}  {layer}", 2.2, 8) for number, layer in layers]
+    longest = inches("\n".join(names), 8)
     upright = len(names) * (longest + 0.1) > PAGE_WIDTH - 2
     figure, axes = panels(len(group), columns=1, sharex=True)
     figure.set_size_inches(PAGE_WIDTH, 1.3 * len(group) + 0.4 + (longest if upright else 0))
@@ -135,10 +117,10 @@ def draw_by_layer(shown: Arms, group: list[View]) -> Figure:
         _panel(ax, shown, view)
         ax.set_xlabel("")
     places = range(1, len(names) + 1)
-    stride = -(-len(names) // MOST_NAMES)  # More never fit, and each tick takes time.
+    stride = -(-len(names) // MAX_NAMES)  # More never fit, and each tick takes time.
     axes[-1].set_xticks(places[::stride], names[::stride])
     axes[-1].set_xlim(0.5, len(names) + 0.5)
-    axes[-1].tick_params("x", labelrotation=90 if upright else 0, labelsize=font.get_size())
+    axes[-1].tick_params("x", labelrotation=90 if upright else 0, labelsize=8)
     legend(figure)
     return figure
 
@@ -146,26 +128,25 @@ def draw_by_layer(shown: Arms, group: list[View]) -> Figure:
 def ridges(shown: Arms) -> Figure:
     """The last hidden layer's output, before any non-linearity, in each arm's first seed."""
     titles = [with_outcome(label, arm[:1]) for label, arm in shown.items()]
-    figure, axes = panels(titles, columns=3, x="pre-activation", y="step")
+    figure, axes = panels(titles, columns=3, y="step")
     for ax, (run, *_) in zip(axes, shown.values(), strict=True):
         parts = ("histogram", "low", "high")
         counts, low, high = (run.series(f"activations/{part}") for part in parts)
         measured = np.flatnonzero(np.isfinite(low.values).any(0))
         layer = max(measured[measured < len(run.layers) - 1], default=len(run.layers) - 1)
         ridge(ax, counts[:, layer], low[:, layer], high[:, layer])
-        if run.config.model.name:
-            ax.set_xlabel(f"pre-activation after {run.layers[layer]}")
+        ax.set_xlabel(f"pre-activation after {run.layers[layer]}")
     return figure
 
 
 def _panel(ax: Axes, shown: Arms, view: View) -> None:
     having = _those(shown, view.applies_to)
-    bands(ax, having, view, colour=colours(shown), linewidth=0.9)
-    for curve in ax.lines if view.axis != "step" else ():  # Markers show a value between gaps.
-        if curve.get_transform() is not ax.transData:
-            continue  # The mark of an infinite value.
-        is_crowded = len(np.asarray(curve.get_xdata())) > MANY_MARKERS
-        curve.set(marker="o", markersize=1.2 if is_crowded else 2.5)
+    dots = {} if view.axis == "step" else {"marker": "."}  # They show a value between two gaps.
+    bands(ax, having, view, colour=colours(shown), linewidth=0.9, **dots)
+    if view.axis == "layer":
+        for curve in ax.lines:
+            if arm := having.get(series_name(curve)):
+                record(curve, name=arm[0].layers)
     ax.set(xlabel=AXIS_LABELS.get(view.axis, view.axis), ylabel=view.quantity)
     low, high = ax.dataLim.intervaly
     if 0 < 30 * low < high and not view.series.endswith("accuracy"):
@@ -189,12 +170,10 @@ def _left_out(run: Run, view: View) -> Iterator[str]:
 
 def _results(runs: Runs) -> list[str]:
     """The series that best say how the runs ended: the loss, and one on held-out data."""
-    scalars = {
-        name: None for run in runs for name in run.series_names if len(axes_of(run, name)) == 1
-    }
-    held_out = [name for name in scalars if name.startswith(HELD_OUT)]
-    best = sorted(held_out, key=lambda name: not name.endswith("accuracy"))[:1]
-    return ["train/loss", *best] if "train/loss" in scalars else best or [*scalars][:1]
+    names = scalars(runs)
+    held_out = [name for name in names if name.startswith(HELD_OUT)]
+    best = sorted(held_out, key=lambda name: name.endswith("/loss"))[:1]
+    return ["train/loss", *best] if "train/loss" in names else best or names[:1]
 
 
 def _runs(every: Arms) -> Runs:
@@ -202,25 +181,8 @@ def _runs(every: Arms) -> Runs:
 
 
 def _those(every: Arms, wanted: Callable[[Run], bool]) -> Arms:
-    found = {label: Runs(filter(wanted, arm)) for label, arm in every.items()}
-    return {label: arm for label, arm in found.items() if arm}
+    return {label: kept for label, arm in every.items() if (kept := Runs(filter(wanted, arm)))}
 
 
 def _lots(items: Sequence[T], most: int) -> list[list[T]]:
     return [list(items[start : start + most]) for start in range(0, len(items), most)]
-
-
-def _pages(every: Arms) -> list[Arms]:
-    """No more arms in a figure than there are colours, with related arms kept together."""
-    labels = {arm[0]: label for label, arm in every.items()}
-    firsts = Runs(labels)
-    if len(every) <= len(PALETTE) or not (paths := differences(firsts)):
-        return [dict(lot) for lot in _lots(list(every.items()), len(PALETTE))]
-    pages: list[Arms] = []
-    for group in firsts.by(paths[0]).values():
-        for page in _pages({labels[run]: every[labels[run]] for run in group}):
-            if pages and len(pages[-1]) + len(page) <= len(PALETTE):
-                pages[-1] = {**pages[-1], **page}
-            else:
-                pages.append(page)
-    return pages

@@ -21,6 +21,7 @@ SIGNIFICANCE = 0.05
 
 class Evidence(NamedTuple):
     """A verdict, and the measurements that led to it."""
+
     verdict: Verdict  # "holds", "fails" or "inconclusive".
     details: tuple[str, ...]  # What was measured, one line for each check.
     seeds: int | None = None  # The fewest behind any check; None if none is taken over seeds.

@@ -1,6 +1,5 @@
 """Arms: the runs that differ only in their seed."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -16,7 +15,7 @@ NOT_CONVERGED = "did not converge"
 
 
 def text(value: Any) -> str:
-    """A config value, short enough for a label."""
+    """Returns a config value as text that is short enough for a label."""
     if isinstance(value, Mapping):
         return " ".join(f"{key}:{text(inner)}" for key, inner in value.items()) or "none"
     if isinstance(value, tuple):
@@ -27,7 +26,7 @@ def text(value: Any) -> str:
 
 
 def split(runs: Runs, paths: Iterable[str]) -> list[tuple[dict[str, Any], Runs]]:
-    """Each combination of the fields' values that occurs, with its runs."""
+    """Returns each combination of the fields' values that occurs, with its runs."""
     groups: list[tuple[dict[str, Any], Runs]] = [({}, runs)]
     for path in paths:
         groups = [
@@ -39,7 +38,7 @@ def split(runs: Runs, paths: Iterable[str]) -> list[tuple[dict[str, Any], Runs]]
 
 
 def describe(values: Mapping[str, Any]) -> str:
-    """Names such as "relu" speak for themselves. Numbers, and "none", get their field."""
+    """Returns a label for these values. A name such as "relu" needs no field; a number does."""
     words = []
     for path, value in values.items():
         field, word = path.rpartition(".")[2], text(value)
@@ -49,18 +48,14 @@ def describe(values: Mapping[str, Any]) -> str:
     return ", ".join(words)
 
 
-def differences(runs: Runs) -> list[str]:
-    """The fields that vary, besides the seed."""
-    return [path for path in runs.varying() if path != "seed"]
-
-
 def arms(runs: Runs, *, named_by: str | None = None) -> dict[str, Runs]:
-    """Every arm, by a label that tells it from the others, and starts with the field `named_by`."""
+    """Returns every arm, by a label that tells it apart and starts with the field `named_by`."""
     labelled: dict[str, Runs] = {}
-    groups, paths = split(runs, [named_by] if named_by else []), differences(runs)
-    for values, arm in (found for known, group in groups for found in _arms(group, known, paths)):
-        label = describe(values) or arm[0].config.tag or "all runs"
-        labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = arm
+    paths = [path for path in runs.varying() if path != "seed"]
+    for known, group in split(runs, [named_by] if named_by else []):
+        for values, arm in _arms(group, known, paths):
+            label = describe(values) or arm[0].config.tag or "all runs"
+            labelled[f"{label} ({len(labelled) + 1})" if label in labelled else label] = arm
     return labelled
 
 
@@ -82,7 +77,7 @@ def _arms(
 
 
 def failures(runs: Runs) -> int:
-    """How many did not converge. An unfinished run still may, and one with no loss cannot tell."""
+    """Counts the runs that did not converge. One that is unfinished, or has no loss, is not one."""
     judged = (run for run in runs if run.status == "diverged" or _has_ended(run, "train/loss"))
     return sum(not run.converged for run in judged)
 
@@ -92,40 +87,54 @@ def _has_ended(run: Run, series: str) -> bool:
 
 
 def with_outcome(label: str, runs: Runs) -> str:
-    """The label, and how many of the runs did not converge, if any."""
+    """Returns the label, with how many of the runs did not converge, if any."""
     failed = failures(runs)
     share = "" if failed == len(runs) else f"{failed} of {len(runs)} "
     return f"{label} ({share}{NOT_CONVERGED})" if failed else label
 
 
-def without_outcome(label: str) -> str:
-    return re.sub(rf" \((\d+ of \d+ )?{NOT_CONVERGED}\)$", "", label)
-
-
 def summary_table(runs: Runs) -> pd.DataFrame:
-    """One row an arm, as text. Values are mean ± standard deviation over seeds.
+    """Returns one row of text for each arm, with the mean ± standard deviation over seeds.
 
     Runs that diverged or are unfinished have no final value, and are only counted.
     """
+    columns = {
+        "final loss" if name == "train/loss" else name.replace("/", " "): name
+        for name in ("train/loss", *metrics(runs))
+    }
     rows = [
         {
             "arm": label,
             "seeds": len(arm),
-            "final loss": _final(arm, "train/loss"),
-            "train accuracy": _final(arm, "train/accuracy"),
-            "test accuracy": _final(arm, "test/accuracy"),
+            **{heading: _final(arm, name) for heading, name in columns.items()},
             NOT_CONVERGED: failures(arm),
             "unfinished": sum(run.status == "unfinished" for run in arm),
         }
         for label, arm in arms(runs).items()
     ]
     table = pd.DataFrame(rows)
-    unused = {"train accuracy": "", "test accuracy": "", "unfinished": 0}
-    return table.drop(columns=[c for c, v in unused.items() if rows and (table[c] == v).all()])
+    return table.drop(columns="unfinished") if rows and not table["unfinished"].any() else table
+
+
+def axes_of(run: Run, series: str) -> tuple[str, ...]:
+    """Returns the names of a series' axes, without reading its values."""
+    return ("step", *run.folder.tracks(run.member)[series]["dims"])
+
+
+def scalars(runs: Runs) -> list[str]:
+    """Returns the names of the series that hold one number a step."""
+    found = (name for run in runs for name in run.series_names if len(axes_of(run, name)) == 1)
+    return list(dict.fromkeys(found))
+
+
+def metrics(runs: Runs) -> list[str]:
+    """Returns the task's own series, the loss first, with each `train/NAME` before `test/NAME`."""
+    names = [name for name in scalars(runs) if name.startswith(("train/", "test/"))]
+    return sorted(names, key=lambda x: (not x.endswith("/loss"), x.split("/")[1:], "test/" in x))
 
 
 def final_values(arm: Runs, series: str) -> list[float]:
-    """One for each seed that finished."""
+    """Returns the final value of each seed that finished."""
     return [run.final(series) for run in arm if _has_ended(run, series)]
 
 
@@ -135,7 +144,7 @@ def plus_minus(
     mean: Callable[[float], str] = "{:.1f}".format,
     deviation: Callable[[float], str] = "{:.1f}".format,
 ) -> str:
-    """Mean ± standard deviation, each in its own format. One value has no deviation."""
+    """Returns "mean ± standard deviation", each in its own format. One value has no deviation."""
     seeds = np.asarray(values, float)
     spread = seeds.std(ddof=1) if len(seeds) > 1 else np.nan
     return mean(seeds.mean()) + ("" if np.isnan(spread) else f" ± {deviation(spread)}")

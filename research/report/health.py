@@ -1,7 +1,8 @@
 """What went wrong in a section's runs: the findings of their diagnoses, and their errors."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 import pandas as pd
@@ -13,35 +14,27 @@ COLUMNS = ["arm", "seed", "step", "kind", "layer", "message"]
 
 
 class Diagnosed(NamedTuple):
-    arm: str
-    seed: int
-    by_step: dict[int, Findings]
+    """A run that was diagnosed, as the page lists it."""
 
-    @property
-    def healthy(self) -> bool:
-        return not any(self.by_step.values())
-
-    @property
-    def at_start(self) -> str:
-        return _kinds(self.by_step.get(0))
-
-    @property
-    def at_end(self) -> str:
-        last = max(self.by_step)
-        return _kinds(self.by_step[last] if last else None)
+    arm: str  # The label of its arm.
+    seed: int  # Which of the arm's seeds it is.
+    by_step: dict[int, Findings]  # The findings at each step that was diagnosed.
+    healthy: bool  # Whether there are none.
+    at_start: str  # The kinds of finding at step 0.
+    at_end: str  # The kinds of finding at the last step.
 
 
-def diagnoses(arms: Mapping[str, Runs]) -> list[Diagnosed]:
-    return [
-        Diagnosed(label, run.config.seed, dict(sorted(run.findings.items())))
-        for label, arm in arms.items()
-        for run in arm
-        if run.findings
-    ]
+def diagnoses(arms: Mapping[str, Runs]) -> Iterator[Diagnosed]:
+    """Yields each run that was diagnosed."""
+    for label, arm in arms.items():
+        for run in arm:
+            if found := dict(sorted(run.findings.items())):
+                ends = _kinds(found.get(0)), _kinds(found.get(max(found) or -1))
+                yield Diagnosed(label, run.config.seed, found, not any(found.values()), *ends)
 
 
 def findings_table(diagnosed: list[Diagnosed]) -> pd.DataFrame:
-    """One row a finding. A healthy step has a row with no kind, to tell it from a skipped one."""
+    """Returns one row for each finding. A healthy step has a row with no kind."""
     rows = [
         {"arm": run.arm, "seed": run.seed, "step": step, **finding}
         for run in diagnosed
@@ -52,16 +45,14 @@ def findings_table(diagnosed: list[Diagnosed]) -> pd.DataFrame:
 
 
 def raised(arms: Mapping[str, Runs]) -> dict[str, list[str]]:
-    """Each error, with the runs that raised it. Seeds that share a folder share its error."""
-    seeds: dict[tuple[str, str, str], list[str]] = {}
-    for label, arm in arms.items():
-        for run in arm:
-            if run.error:
-                seeds.setdefault((run.error, label, run.path.name), []).append(str(run.config.seed))
+    """Returns each error, with the runs that raised it. The seeds of one folder share theirs."""
     places: dict[str, list[str]] = {}
-    for (error, label, folder), found in seeds.items():
-        which = f"{'seeds' if len(found) > 1 else 'seed'} {', '.join(found)}"
-        places.setdefault(error, []).append(f"{label}, {which}, in {folder}")
+    for label, arm in arms.items():
+        for (error, folder), runs in groupby(arm, lambda run: (run.error, run.path.name)):
+            if error:
+                seeds = [str(run.config.seed) for run in runs]
+                which = f"{'seeds' if len(seeds) > 1 else 'seed'} {', '.join(seeds)}"
+                places.setdefault(error, []).append(f"{label}, {which}, in {folder}")
     return places
 
 

@@ -13,18 +13,17 @@ from matplotlib.collections import LineCollection
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
-from research.report.fonts import inches
+from research.report.fitting import inches
 from research.report.grouping import NOT_CONVERGED, text, with_outcome
-from research.report.points import MOST_POINTS, name_places, record, thin
-from research.report.style import PALETTE, colours, note, shades, small_font
+from research.report.points import MAX_POINTS, record, thin
+from research.report.style import PALETTE, colours, note, shades
 from research.store.runs import Run, Runs, one_arm
 
 Measure = str | Callable[[Run], xr.DataArray]  # A series' name, or a run's curve over one axis.
-LAYER_NAME = "layer_name"  # A coordinate of a curve over numbered layers, which the CSV keeps.
 
 
 def line(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
-    """`ax.plot`, with a long curve thinned and a lone point made visible."""
+    """Calls `ax.plot`, with a long curve thinned and a lone point made visible."""
     x, y = np.asarray(x), _finite(y)
     kept = thin(y)
     if np.isfinite(y).sum() == 1:
@@ -33,8 +32,9 @@ def line(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
 
 
 def band(ax: Axes, x: ArrayLike, values: ArrayLike, **style: Any) -> Line2D:
-    """The median of (seed, x) values, in a band over all seeds, or the middle 80% of over ten.
+    """Draws the median of (seed, x) values, in a band that shows their spread.
 
+    The band spans all seeds, or the middle 80% of more than ten.
     Both are of the finite values. An infinite one is a triangle on the panel's edge.
     """
     ordered = np.sort(np.atleast_2d(_finite(values)), axis=0)  # NaN sorts last.
@@ -53,7 +53,7 @@ def band(ax: Axes, x: ArrayLike, values: ArrayLike, **style: Any) -> Line2D:
 def _mark_infinite(ax: Axes, x: np.ndarray, values: np.ndarray, curve: Line2D) -> None:
     for infinity, edge, marker in ((np.inf, 1, "^"), (-np.inf, 0, "v")):
         if len(places := x[(values == infinity).any(0)]):
-            places = places[:: math.ceil(len(places) / MOST_POINTS)]
+            places = places[:: math.ceil(len(places) / MAX_POINTS)]
             name = str(curve.get_label())
             (marks,) = ax.plot(
                 places,
@@ -71,7 +71,7 @@ def _mark_infinite(ax: Axes, x: np.ndarray, values: np.ndarray, curve: Line2D) -
 def envelope(
     ax: Axes, x: ArrayLike, low: ArrayLike, high: ArrayLike, middle: ArrayLike, **style: Any
 ) -> Line2D:
-    """A line at `middle`, in a shaded range."""
+    """Draws a line at `middle`, in a shaded range."""
     low, high, middle = _finite(low), _finite(high), _finite(middle)
     kept = thin(low, high, middle)
     x, low, high, middle = np.asarray(x)[kept], low[kept], high[kept], middle[kept]
@@ -89,7 +89,7 @@ def bands(
     colour: Mapping[Any, str] | None = None,
     **style: Any,
 ) -> None:
-    """A seed band for each arm, as in `bands(ax, runs.by("norm"), "train/loss")`.
+    """Draws a seed band for each arm, as in `bands(ax, runs.by("norm"), "train/loss")`.
 
     Labels say how many runs did not converge. Those that diverged stay out of the band: they are
     dotted, and may leave the panel.
@@ -105,22 +105,18 @@ def bands(
         }
         if sound := [curve(run) for run in one_arm(runs) if run.status != "diverged"]:
             drawn = band(ax, *_aligned(sound), **look)
-            if (names := sound[0].coords.get(LAYER_NAME)) is not None:
-                name_places(drawn, dict(enumerate(names.values, 1)))
         else:
-            line(ax, [], [], **look | {"linestyle": ":"})
+            drawn = line(ax, [], [], **look | {"linestyle": ":"})
+        record(drawn, series=style.get("label", text(arm)))
     alone = not np.isfinite(ax.dataLim.y1)
     for arm, run in diverged:
         _runaway(ax, curve(run), colour[arm], f"{text(arm)}, seed {run.config.seed}", alone)
 
 
 def _aligned(curves: list[xr.DataArray]) -> tuple[pd.Index, np.ndarray]:
-    """Every x, and (curve, x) values that are NaN where a curve has no such x."""
-    first, *others = places = [curve.get_index(curve.dims[0]) for curve in curves]
-    if all(first.equals(other) for other in others):
-        return first, np.stack([curve.values for curve in curves])
-    columns = [pd.Series(curve.values, x, float) for curve, x in zip(curves, places, strict=True)]
-    table = pd.concat(columns, axis=1, sort=pd.api.types.is_numeric_dtype(first))
+    """Returns every x, and (curve, x) values that are NaN where a curve has no such x."""
+    columns = [curve.to_series() for curve in curves]
+    table = pd.concat(columns, axis=1, sort=pd.api.types.is_numeric_dtype(columns[0].index))
     return table.index, table.to_numpy().T
 
 
@@ -141,7 +137,7 @@ def _runaway(ax: Axes, curve: xr.DataArray, colour: str, name: str, alone: bool)
 
 
 def bundle(ax: Axes, x: ArrayLike, values: ArrayLike, *, color: str = PALETTE[0]) -> None:
-    """The columns of (x, curve) values. Equal ones are drawn once, and the panel says so."""
+    """Draws the columns of (x, curve) values. Equal ones are drawn once, and the panel says so."""
     x, columns = np.asarray(x), np.asarray(values).T
     alike: dict[bytes, list[int]] = {}
     for i, column in enumerate(columns):
@@ -176,7 +172,7 @@ def ridge(
     color: str | None = None,
     rows: int = 16,
 ) -> None:
-    """(step, bin) histograms, whose bins run from `low` to `high`, with the first at the back."""
+    """Draws (step, bin) histograms, from `low` to `high`, with the first at the back."""
     low, high = _finite(low), _finite(high)
     usable = np.flatnonzero(~np.isnan(low + high + _finite(counts).sum(1)))
     if not len(usable):
@@ -209,7 +205,7 @@ def heat_map(
     missing: str = NOT_CONVERGED,
     **scale: Any,
 ) -> None:
-    """A table with each value written in its cell; NaN reads `missing`. `scale` takes vmin etc."""
+    """Draws a table as coloured cells. NaN reads `missing`, and `scale` goes to `pcolormesh`."""
     values = _finite(table)
     mesh = ax.pcolormesh(values, edgecolors="white", linewidth=1, **scale)
     ax.set_facecolor("#eeeeee")
@@ -218,11 +214,10 @@ def heat_map(
         absent = np.isnan(value)
         words = textwrap.fill(missing, 9) if absent else fmt.format(value)
         dark = not absent and brightness[row, column] < 0.5
-        look = {"color": "white" if dark else "black", "size": 6.5 if absent else 7.5}
+        look = {"color": "white" if dark else "black", "size": 7.5 if absent else 9}
         ax.text(column + 0.5, row + 0.5, words, look, ha="center", va="center", in_layout=False)
     rows, columns = [text(name) for name in table.index], [text(name) for name in table.columns]
-    widest = max(inches(name, small_font()) for name in columns)
-    slanted = len(columns) * widest > ax.figure.bbox.width / ax.figure.dpi - 2.3
+    slanted = len(columns) * max(map(inches, columns)) > ax.figure.bbox.width / ax.figure.dpi - 2.3
     slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if slanted else {}
     ax.set_xticks(np.arange(len(columns)) + 0.5, columns, **slant)
     ax.set_yticks(np.arange(len(rows)) + 0.5, rows)
@@ -236,7 +231,7 @@ def heat_map(
 
 
 def guide(ax: Axes, y: float, label: str | None = None) -> None:
-    """A dashed level to compare with, such as the loss of guessing."""
+    """Draws a dashed level to compare with, such as the loss of guessing."""
     ax.axhline(y, color="#666666", linestyle=(0, (4, 3)), linewidth=0.8, label=label, zorder=1.9)
 
 

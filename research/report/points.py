@@ -1,7 +1,6 @@
 """The numbers behind a figure, read back from what was drawn."""
 
 import math
-import weakref
 from typing import Any
 
 import numpy as np
@@ -14,23 +13,25 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 
-MOST_POINTS = 600  # Of one curve.
-_recorded: weakref.WeakKeyDictionary[Artist, dict[str, Any]] = weakref.WeakKeyDictionary()
-_names: weakref.WeakKeyDictionary[Artist, dict[int, str]] = weakref.WeakKeyDictionary()
+MAX_POINTS = 600  # The most points that are drawn of one curve.
 
 
 def record(artist: Artist, **columns: Any) -> None:
-    """States an artist's rows in the CSV. Plain lines, dots, bars and images need no such call."""
-    _recorded[artist] = columns
+    """States an artist's rows in the CSV. Plain lines, dots, bars and images need no such call.
+
+    A later call adds columns, or replaces them.
+    """
+    vars(artist).setdefault("recorded", {}).update(columns)
 
 
-def name_places(artist: Artist, names: dict[int, str]) -> None:
-    """Gives the CSV a column that says what each x of the artist stands for."""
-    _names[artist] = names
+def series_name(artist: Any) -> str:
+    """Returns what the CSV calls an artist: its recorded `series`, or else its label."""
+    label = str(artist.get_label() or "")
+    return getattr(artist, "recorded", {}).get("series", "" if label.startswith("_") else label)
 
 
-def thin(*curves: np.ndarray, most: int = MOST_POINTS) -> np.ndarray:
-    """The positions worth drawing: each stretch's two extremes, and where a gap begins.
+def thin(*curves: np.ndarray, most: int = MAX_POINTS) -> np.ndarray:
+    """Returns the positions worth drawing: each stretch's two extremes, and where a gap begins.
 
     A fifth of them are spaced geometrically, so that a logarithmic axis keeps its early steps.
     """
@@ -50,7 +51,7 @@ def thin(*curves: np.ndarray, most: int = MOST_POINTS) -> np.ndarray:
 
 
 def points(figure: Figure) -> pd.DataFrame:
-    """One row for each point, with its panel and its series."""
+    """Returns one row for each point, with its panel and its series."""
     frames = [
         pd.DataFrame({"panel": _panel_name(ax, number), **columns})
         for number, ax in enumerate(figure.axes, 1)
@@ -70,22 +71,16 @@ def _panel_name(ax: Axes, number: int) -> str:
 def _drawn(ax: Axes) -> list[dict[str, Any]]:
     found = []
     for artist in [*ax.lines, *ax.collections, *ax.images, *ax.patches]:
-        if columns := _recorded.get(artist) or _read(artist, ax):
-            found.append({"series": _label(artist), **columns})
-            if artist in _names:
-                found[-1]["name"] = [_names[artist].get(x) for x in columns["x"]]
+        recorded = getattr(artist, "recorded", {})
+        if columns := recorded if "x" in recorded else _read(artist, ax) | recorded:
+            found.append({"series": series_name(artist), **columns})
     for bars in ax.containers:
         if isinstance(bars, BarContainer):
             upright = bars.orientation == "vertical"
             places = [bar.get_center()[0 if upright else 1] for bar in bars]
             x, y = (places, bars.datavalues) if upright else (bars.datavalues, places)
-            found.append({"series": _label(bars), "x": x, "y": y})
+            found.append({"series": series_name(bars), "x": x, "y": y})
     return found
-
-
-def _label(artist: Any) -> str:
-    label = str(artist.get_label() or "")
-    return "" if label.startswith("_") else label
 
 
 def _read(artist: Artist, ax: Axes) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Runs a study's functions, each on its own, so that one that breaks loses nothing else."""
 
 import base64
-import traceback
+import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import pandas as pd
 from matplotlib.figure import Figure
 
-from research.errors import MissingRuns
+from research.errors import MissingRuns, explain
 from research.report.evidence import Evidence, inconclusive, number
 from research.report.files import FIGURES, Files, flatten, write_csv, write_latex
 from research.report.points import points
@@ -22,33 +22,34 @@ T = TypeVar("T")
 
 @dataclass
 class Judged:
-    id: str
-    claim: Claim
-    evidence: Evidence
+    """A claim with its verdict."""
+
+    id: str  # It is unique in the report, as "study/claim".
+    claim: Claim  # What was claimed.
+    evidence: Evidence  # What was found.
 
 
 @dataclass
 class Shown:
     """A figure or table as the page needs it, or the reason why it is absent."""
 
-    exhibit: Exhibit[Any]
-    stem: str
-    formats: tuple[str, ...] = ()
-    png: str = ""  # In base 64.
-    inches: tuple[float, ...] = ()
-    cells: pd.DataFrame | None = None
-    absent: str = ""
-    claims: list[Judged] = field(default_factory=list)
+    exhibit: Exhibit[Any]  # Its title and caption.
+    stem: str  # The path of its files, without an ending.
+    formats: tuple[str, ...] = ()  # Their endings.
+    png: str = ""  # A figure's image, in base 64.
+    inches: tuple[float, ...] = ()  # Its width and height.
+    cells: pd.DataFrame | None = None  # A table's text.
+    absent: str = ""  # Why it is not shown.
 
 
 @dataclass
 class Results:
     """One study on one set of runs."""
 
-    study: Study
+    study: Study  # The analysis.
     variant: str  # The values of the fields that the user swept.
-    claims: list[Judged]
-    exhibits: list[Shown]
+    claims: list[Judged]  # In the study's order.
+    exhibits: list[Shown]  # The tables, and then the figures.
 
 
 class _Unfinished(Run):
@@ -69,15 +70,19 @@ class _Unfinished(Run):
 
 
 def finished_only(runs: Runs) -> Runs:
+    """Returns the same runs, of which the unfinished raise `MissingRuns` when they are read."""
     return Runs(_Unfinished(run) if run.status == "unfinished" else run for run in runs)
 
 
 @dataclass
 class Analyst:
-    files: Files
-    errors: list[str] = field(default_factory=list)
+    """Calls studies' functions, saves what they return, and collects what they raise."""
+
+    files: Files  # Where to save.
+    errors: list[str] = field(default_factory=list)  # One line for each function that raised.
 
     def analyse(self, study: Study, runs: Runs, name: str, variant: str = "") -> Results:
+        """Judges a study's claims, and makes its figures and tables."""
         place = f"{name}[{variant}]" if variant else name
         claims = [self._judge(f"{place}/{claim.id}", claim, runs) for claim in study.claims]
 
@@ -87,28 +92,22 @@ class Analyst:
             outcome = self.attempt(what, lambda: save(shown, exhibit.make(runs)))
             if isinstance(outcome, str):
                 shown.absent = outcome
-                self.files.disown(shown.stem)
             return shown
 
         with paper_style():
             figures = [show(figure, self._save_figure) for figure in study.figures]
-        for shown in figures:
-            shown.claims = [j for j in claims if j.claim.figure == shown.exhibit.name]
         tables = [show(table, self._save_table) for table in study.tables]
         return Results(study, variant, claims, tables + figures)
 
     def attempt(self, what: str, action: Callable[[], T]) -> T | str:
-        """The action's result, or why there is none."""
+        """Returns the action's result, or why there is none."""
         try:
             return action()
         except MissingRuns as missing:
             return str(missing) or "The runs that it needs are missing."
         except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            ours = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-            problem = f"{type(error).__name__}: {error} ({ours[-1].filename}:{ours[-1].lineno})"
-            self.errors.append(f"{what}: {problem}")
-            return f"The analysis raised {problem}"
+            self.errors.append(f"{what}: {explain(error)}")
+            return f"The analysis raised {explain(error)}"
 
     def _judge(self, id: str, claim: Claim, runs: Runs) -> Judged:
         found = self.attempt(id, lambda: _expect(Evidence, claim.judge(runs)))
@@ -117,11 +116,13 @@ class Analyst:
     def _save_figure(self, shown: Shown, figure: Figure) -> None:
         drawn = points(_expect(Figure, figure))  # While its labels are still whole.
         finish(figure)
-        png, pdf, csv = (self.files.path(f"{shown.stem}.{kind}") for kind in ("png", "pdf", "csv"))
-        figure.savefig(png)
-        figure.savefig(pdf, metadata={"Title": shown.exhibit.title, "CreationDate": None})
-        write_csv(csv, drawn)
-        shown.png = base64.b64encode(png.read_bytes()).decode()
+        png = io.BytesIO()
+        figure.savefig(png, format="png")  # A figure that cannot be drawn leaves no file.
+        self.files.path(f"{shown.stem}.png").write_bytes(png.getvalue())
+        metadata = {"Title": shown.exhibit.title, "CreationDate": None}
+        figure.savefig(self.files.path(f"{shown.stem}.pdf"), metadata=metadata)
+        write_csv(self.files.path(f"{shown.stem}.csv"), drawn)
+        shown.png = base64.b64encode(png.getvalue()).decode()
         shown.inches, shown.formats = tuple(figure.get_size_inches()), ("pdf", "png", "csv")
 
     def _save_table(self, shown: Shown, table: pd.DataFrame) -> None:

@@ -30,6 +30,7 @@ class Exhibit(Generic[T]):
 @dataclass(frozen=True)
 class Claim:
     """A statement, and the function that judges it on stored runs."""
+
     id: str  # Names the claim in claims.json.
     statement: str
     source: str  # Who made the claim.

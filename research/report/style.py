@@ -1,7 +1,7 @@
 """The one look of every figure: fonts, colours, panels and legends."""
 
 import contextlib
-import functools
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,18 +9,17 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
-from matplotlib import rcsetup, ticker
+from matplotlib import font_manager, rcsetup, ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
 
 from research.errors import MissingRuns
-from research.report.fitting import NOTE, lay_out, wrap
-from research.report.fonts import families, inches
-from research.report.grouping import NOT_CONVERGED, without_outcome
+from research.report.fitting import LINE_INCHES, SMALL, inches, lay_out, wrap
+from research.report.grouping import NOT_CONVERGED
+from research.report.points import series_name
 
 PAGE_WIDTH = 7.0  # Inches.
 # Okabe and Ito's colour-blind safe set, with Tol's wine in place of a yellow too pale for lines.
@@ -31,26 +30,22 @@ _FAMILIES = (
     ("glorot", "zeros", "he", "orthogonal", "uniform", "scaled_orthogonal", "lsuv", "normal"),
 )
 _OWN_COLOUR = {name: PALETTE[i] for family in _FAMILIES for i, name in enumerate(family)}
-_SUPERSCRIPT = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+# The first matches the Times of most papers, and a PDF embeds it three times as fast as the second.
+FONTS = ("STIXGeneral", "DejaVu Sans")
+_CJK_FONTS = {"NanumGothic", "Malgun Gothic", "AppleGothic", "Noto Sans CJK JP"}
+# It would remark on that font's date each time that a PDF is saved.
+logging.getLogger("fontTools.ttLib.tables").setLevel(logging.ERROR)
 
 
 def paper_style() -> contextlib.AbstractContextManager[None]:
-    """The report draws inside this. Use it to get the same look in a notebook."""
-    return mpl.rc_context(_settings())
-
-
-@functools.cache
-def _settings() -> Any:
-    sheet = Path(__file__).with_name("paper.mplstyle")
-    return {
-        **mpl.rc_params_from_file(sheet, use_default_template=False),
-        "font.family": families(),
-        "axes.prop_cycle": rcsetup.cycler(color=PALETTE),
-    }
+    """Returns the context that the report draws in. Use it to get the same look in a notebook."""
+    fonts = [*FONTS, *sorted(_CJK_FONTS.intersection(font_manager.get_font_names()))]
+    settings: Any = {"font.family": fonts, "axes.prop_cycle": rcsetup.cycler(color=PALETTE)}
+    return mpl.rc_context(settings, Path(__file__).with_name("paper.mplstyle"))
 
 
 def colours(arms: Iterable[Any]) -> dict[Any, str]:
-    """A colour for each arm. Activations, norms and initializers keep theirs in every figure."""
+    """Gives each arm a colour. Activations, norms and initializers keep theirs in every figure."""
     names = list(arms)
     if len(names) > len(PALETTE):
         return dict(zip(names, shades(len(names)), strict=True))
@@ -61,20 +56,13 @@ def colours(arms: Iterable[Any]) -> dict[Any, str]:
 
 
 def shades(count: int) -> list[str]:
-    """Dark to light, for things in order, such as layers."""
+    """Returns colours from dark to light, for things that have an order, such as layers."""
     return [to_hex(shade) for shade in mpl.colormaps["viridis"](np.linspace(0, 0.88, count))]
 
 
-def small_font() -> FontProperties:
-    """That of legends and tick labels."""
-    return FontProperties(size=mpl.rcParams["legend.fontsize"])
-
-
 def page(height: float, width: float = PAGE_WIDTH) -> Figure:
-    """An empty figure, for a layout that is not a plain grid. Sizes are in inches."""
-    figure = Figure((width, height), layout="constrained")
-    FigureCanvasAgg(figure)
-    return figure
+    """Returns an empty figure, for a layout that is not a plain grid. Sizes are in inches."""
+    return FigureCanvasAgg(Figure((width, height), layout="constrained")).figure
 
 
 def panels(
@@ -88,7 +76,7 @@ def panels(
     sharey: Any = False,
     **subplot: Any,
 ) -> tuple[Figure, list[Axes]]:
-    """A page-wide figure, and its axes row by row. `height` is that of a row, in inches.
+    """Returns a page-wide figure, and its axes row by row. `height` is a row's, in inches.
 
     `x` and `y` label the outer axes. Other keywords, such as `yscale="log"`, go to every panel.
     """
@@ -115,35 +103,34 @@ def panels(
 
 
 def legend(figure: Figure, title: str | None = None) -> None:
-    """One legend below all panels, with each label once. The figure grows to make room."""
+    """Adds one legend below all panels, with each label once. The figure grows to make room."""
     found: dict[str, dict[str, Any]] = {}
     for ax in figure.axes:
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
-            found.setdefault(without_outcome(label), {}).setdefault(label, handle)
-    entries, font = {}, small_font()
+            found.setdefault(series_name(handle), {}).setdefault(label, handle)
+    entries = {}
     for arm, handles in found.items():  # An arm may converge in one panel, and not in another.
         label = next(iter(handles)) if len(handles) == 1 else f"{arm} (some {NOT_CONVERGED})"
-        entries[wrap(label, figure.get_figwidth() - 1, font)] = next(iter(handles.values()))
+        entries[wrap(label, figure.get_figwidth() - 1)] = next(iter(handles.values()))
     if not entries:
         return
-    longest = max(inches(line, font) for label in entries for line in label.split("\n"))
-    fit = max(1, int(figure.get_figwidth() / (0.45 + longest)))
+    fit = max(1, int(figure.get_figwidth() / (0.45 + max(map(inches, entries)))))
     rows = math.ceil(len(entries) / fit)
     lines = rows * max(label.count("\n") + 1 for label in entries) + bool(title)
-    figure.set_figheight(figure.get_figheight() + 0.16 * lines)
+    figure.set_figheight(figure.get_figheight() + LINE_INCHES * lines)
     columns = math.ceil(len(entries) / rows)
     figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, title=title)
 
 
 def note(ax: Axes, text: str, *, y: float = 0.97) -> None:
-    """A remark inside a panel, on the left, at height `y` from 0 to 1."""
+    """Writes a remark inside a panel, on the left, at height `y` from 0 to 1."""
     backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1.5}
-    remark = ax.text(0.06, y, text, transform=ax.transAxes, va="top", size=7.5, bbox=backing)
-    remark.set(in_layout=False, label=NOTE)
+    remark = ax.text(0.06, y, text, transform=ax.transAxes, va="top", size=SMALL, bbox=backing)
+    remark.set_in_layout(False)
 
 
 def log_scale(*axes: Axes) -> None:
-    """A logarithmic y axis for panels already drawn, unless they show nothing above 0."""
+    """Gives panels that are already drawn a logarithmic y axis, if they show anything above 0."""
     for ax in axes:
         if ax.dataLim.y1 > 0:
             ax.set_yscale("log")
@@ -159,30 +146,24 @@ def finish(figure: Figure) -> None:
 
 
 def _tidy_ticks(axis: Axis) -> None:
+    """Ticks are most of the drawing time, so there are few, and none is labelled with math."""
     low, high = sorted(axis.get_view_interval())
-    if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
-        # Matplotlib's own labels are mathtext, which is off; and ticks are most of drawing time.
-        narrow = 0 < high < 8 * low
-        plain = narrow or (low > 1e-3 and high < 1e4)
-        axis.set_major_formatter("{x:g}" if plain else ticker.FuncFormatter(_power_of_ten))
+    locator, formatter = axis.get_major_locator(), axis.get_major_formatter()
+    # A ScalarFormatter would print a common factor above the axis, where the title is.
+    if isinstance(formatter, ticker.LogFormatter | ticker.ScalarFormatter):
+        axis.set_major_formatter(_tick_label)
         axis.set_minor_locator(ticker.NullLocator())
-        if type(axis.get_major_locator()) is ticker.LogLocator and high < 100 * low:
-            axis.set_major_locator(
-                ticker.MaxNLocator(4) if narrow else ticker.LogLocator(subs=(1, 3))
-            )
-    elif type(locator := axis.get_major_locator()) is ticker.AutoLocator:
-        counts = axis.get_label_text().partition(",")[0] in ("step", "layer")
-        bins = 4 if axis is axis.axes.xaxis else 5
-        locator.set_params(nbins=bins, integer=counts, min_n_ticks=1 if counts else 2)
-        extreme = not 1e-3 < max(-low, high) < 1e6
-        if extreme and type(axis.get_major_formatter()) is ticker.ScalarFormatter:
-            # Matplotlib would print a common factor above the axis, where the title is.
-            axis.set_major_formatter(_power_of_ten)
+    if type(locator) is ticker.LogLocator and high < 100 * low:
+        few = ticker.MaxNLocator(4) if high < 8 * low else ticker.LogLocator(subs=(1, 3))
+        axis.set_major_locator(few)
+    elif type(locator) is ticker.AutoLocator:
+        locator.set_params(nbins=np.clip(axis.get_tick_space(), 2, 6), steps=[1, 2, 5])
+        if axis.get_label_text().startswith(("step", "layer")) and high >= 1:
+            locator.set_params(integer=True, min_n_ticks=1)
 
 
-def _power_of_ten(value: float, _position: float | None) -> str:
-    if value in (-1, 0, 1):
-        return ticker.Formatter.fix_minus(f"{value:g}")
-    mantissa, exponent = f"{value:.5e}".split("e")
-    factor = {"1": "", "-1": "-"}.get(digits := f"{float(mantissa):g}", f"{digits}·")
-    return ticker.Formatter.fix_minus(f"{factor}10{str(int(exponent)).translate(_SUPERSCRIPT)}")
+def _tick_label(value: float, _position: float | None) -> str:
+    """Writes 0.25, 2000 or 3e-5."""
+    if value == 0 or 1e-3 <= abs(value) < 1e5:
+        return f"{value:.8g}"
+    return np.format_float_scientific(value, 7, trim="-", exp_digits=1).replace("+", "")

@@ -5,15 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from research.report.parts import LAYER_NAME
+from research.report.grouping import axes_of, metrics
 from research.store.runs import Run, Runs
 
-CURVES = {
-    "train/loss": "training loss",
-    "test/loss": "test loss",
-    "train/accuracy": "training accuracy",
-    "test/accuracy": "test accuracy",
-}
 QUANTITIES = {
     "drift/l2": "l2 distance",
     "activations/dead": "share dead",
@@ -31,27 +25,29 @@ SUPPORTING = (
     "activations/unit_",
     "activations/next_unit_",
 )
-_PLURALS = {"layer": "layers", "size": "sizes", "unit": "units", "step": "steps"}
 
 
 @dataclass(frozen=True)
 class View:
     """One panel: a series along one of its axes, averaged over the others."""
 
-    series: str
+    series: str  # The stored name.
     axes: tuple[str, ...]  # All of the series'. Another run may have others under the same name.
-    axis: str
-    quantity: str
+    axis: str  # The one along the panel.
+    quantity: str  # The label of the y axis.
 
     @property
     def title(self) -> str:
-        others = [_PLURALS.get(axis, axis) for axis in self.axes if axis != self.axis]
+        """What the panel averages over."""
+        others = [f"{axis}s" for axis in self.axes if axis != self.axis]
         return f"mean over {' and '.join(others)}" if others else ""
 
     def applies_to(self, run: Run) -> bool:
+        """Returns whether the run has this series, over these axes."""
         return self.series in run.series_names and axes_of(run, self.series) == self.axes
 
     def __call__(self, run: Run) -> xr.DataArray:
+        """Returns the run's curve."""
         series = run.series(self.series)
         if series.ndim == 1:
             return series
@@ -62,22 +58,19 @@ class View:
         with np.errstate(invalid="ignore"):
             mean = values.sum(others, where=finite) / finite.sum(others)
         places = np.arange(1, len(mean) + 1) if self.axis == "layer" else series[self.axis].values
-        curve = xr.DataArray(mean, {self.axis: places}, [self.axis])
-        if self.axis == "layer" and run.config.model.name:
-            curve.coords[LAYER_NAME] = "layer", run.layers
-        return curve
+        return xr.DataArray(mean, {self.axis: places}, [self.axis])
 
 
-def axes_of(run: Run, series: str) -> tuple[str, ...]:
-    """Without reading its values."""
-    return ("step", *run.folder.tracks(run.member)[series]["dims"])
+def curve_name(series: str) -> str:
+    """Returns an axis label, such as "training loss" for "train/loss"."""
+    return series.replace("train/", "training ").replace("test/", "test ")
 
 
 def views(runs: Runs) -> dict[str, list[View]]:
-    """The learning curves, then the panels of each probe or prefix; "" for series with none."""
+    """Returns the learning curves, and then the panels of each prefix, which may be empty."""
     stored = {(name, axes_of(run, name)): None for run in runs for name in run.series_names}
-    curves = [name for name in CURVES if (name, ("step",)) in stored]
-    groups = {"curves": [View(name, ("step",), "step", CURVES[name]) for name in curves]}
+    curves = metrics(runs)
+    groups = {"curves": [View(name, ("step",), "step", curve_name(name)) for name in curves]}
     for name, axes in sorted(stored, key=lambda found: -len(found[1])):
         if name in curves or name.startswith(SUPPORTING):
             continue

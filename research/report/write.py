@@ -1,9 +1,7 @@
 """From the studies of a launch to report.html, claims.json, figures/ and tensorboard/."""
 
-import contextlib
-import gc
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,15 +22,17 @@ from research.report.study import Study
 
 @dataclass(frozen=True)
 class Report:
-    path: Path
+    """What `write_report` made."""
+
+    path: Path  # The page.
     claims: list[dict[str, Any]]  # As in claims.json.
     errors: list[str]  # One line for each figure, table or claim whose code raised.
 
 
 def write_report(workdir: Path, sections: Sequence[Section]) -> Report:
+    """Analyses each section's runs, and writes the page and the files beside it."""
     analyst = Analyst(Files(workdir))
-    with _collecting_only_new_objects():
-        chapters = [_chapter(section, analyst) for section in sections]
+    chapters = [_chapter(section, analyst) for section in sections]
     analyst.files.remove_stale()
 
     claims = [record for chapter in chapters for record in _records(chapter)]
@@ -42,16 +42,6 @@ def write_report(workdir: Path, sections: Sequence[Section]) -> Report:
     return Report(workdir / "report.html", claims, analyst.errors)
 
 
-@contextlib.contextmanager
-def _collecting_only_new_objects() -> Iterator[None]:
-    """Figures set off many full collections, each of which would walk all that JAX has made."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
 def _chapter(section: Section, analyst: Analyst) -> Chapter:
     files, every = analyst.files, arms(section.runs)
     results = _analyse(section, analyst)
@@ -59,7 +49,7 @@ def _chapter(section: Section, analyst: Analyst) -> Chapter:
         folder = files.stem(EVENTS, section.name, label)
         analyst.attempt(folder, partial(write_events, files, folder, run))
     findings_file = ""
-    if diagnosed := diagnoses(every):
+    if diagnosed := list(diagnoses(every)):
         findings_file = f"{files.stem(FIGURES, section.name, 'findings')}.csv"
         write_csv(files.path(findings_file), findings_table(diagnosed))
     return Chapter(section, results, raised(every), diagnosed, findings_file)
@@ -87,7 +77,7 @@ def _analyse(section: Section, analyst: Analyst) -> list[Results]:
 def _records(chapter: Chapter) -> list[dict[str, Any]]:
     records = []
     for part in chapter.results:
-        drawn = {j.id: f"{s.stem}.pdf" for s in part.exhibits if not s.absent for j in s.claims}
+        drawn = {s.exhibit.name: f"{s.stem}.pdf" for s in part.exhibits if s.png}
         records += [
             {
                 "id": judged.id,
@@ -97,7 +87,7 @@ def _records(chapter: Chapter) -> list[dict[str, Any]]:
                 "threshold": judged.claim.threshold,
                 "seeds": judged.evidence.seeds,
                 "source": judged.claim.source,
-                "figure": drawn.get(judged.id),
+                "figure": drawn.get(judged.claim.figure or ""),
                 "study": chapter.section.name,
                 "variant": part.variant or None,
                 "scale": chapter.section.scale,
@@ -109,14 +99,13 @@ def _records(chapter: Chapter) -> list[dict[str, Any]]:
 
 
 def _page() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    return jinja2.Template(
+        Path(__file__).with_name("page.html.jinja").read_text("utf-8"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("page.html.jinja")
 
 
 def _replace(path: Path, text: str) -> None:
