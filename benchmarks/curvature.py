@@ -205,15 +205,14 @@ def _vgg(
 ) -> tuple[Loss, PyTree, Any, Callable[[PyTree], torch.nn.Module], TorchBatch]:
     """The plain quarter-width VGG-11 after 100 steps."""
     bench = Bench(vgg.vgg11(width=0.25, norm="none", steps=100, eval_every=0))
-    step = research.replay(research.load(bench.launch())[0], bench.data_dir)[-1]
+    replay = research.replay(research.load(bench.launch())[0], bench.data_dir)
     x, labels = bench.examples(slice(examples))
 
     def to_torch(params: PyTree) -> torch.nn.Module:
-        return peer.network(step.task.specs, params)
+        return peer.network(bench.specs, params)
 
-    batch = step.task.batch(bench.trainer.train, slice(examples))
-    loss = step.task.evaluation_loss(step.state.statistics)
-    return loss, step.params, batch, to_torch, (x, labels)
+    loss, batch = replay.loss(training=False), replay.examples(examples)
+    return loss, replay[-1].params, batch, to_torch, (x, labels)
 
 
 def vgg_sharpness() -> Row:

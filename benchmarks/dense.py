@@ -67,7 +67,7 @@ def xor_many_seeds(seeds: int = 256) -> Row:
                 peer.tensor(bench.params[name][part]).repeat(seeds, 1, 1)
                 for part in ("bias", "kernel")
             ]
-            for name in bench.run.task.specs
+            for name in bench.specs
         ]
         params = [part.requires_grad_() for layer in layers for part in layer]
         optimizer = torch.optim.SGD(params, bench.config.optimizer.learning_rate, foreach=True)

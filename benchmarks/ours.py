@@ -18,6 +18,7 @@ from research.launching.studies import open_studies
 from research.models.architecture import layer_specs
 from research.training.plan import Planner
 from research.training.sweep import Sweep
+from research.training.trainer import Trainer
 
 DATA_DIR = flags.DEFINE_string("data_dir", None, "Where CIFAR-10 is, or is downloaded to.")
 
@@ -38,7 +39,9 @@ class Bench:
         (self.run,) = self._planner.plan([config])
         self._sweep = Sweep(Path(self.scratch.name))
         self._tags = map(str, itertools.count())
-        self.trainer = self._sweep.trainer(self.run, [config], jax.devices()[0])
+        self.trainer = Trainer([config], self.run.programs, jax.devices()[0])
+        outputs = self.run.task.shapes[0][list(self.run.task.layers)[-1]]["kernel"].shape[-1]
+        self.specs = layer_specs(config.model, self.trainer.train.x.shape[1:], outputs)
         self.params = jax.tree.map(lambda leaf: np.asarray(leaf[0]), self.trainer.state.params)
 
     def launch(self, seeds: int = 1) -> Path:
@@ -64,17 +67,16 @@ class Bench:
 
     def twin(self) -> tuple[nn.Sequential, nn.Module]:
         """The network at its initial weights, and its loss, in PyTorch."""
-        specs = layer_specs(self.config.model, self.run.source.x.shape[1:], self.run.task.outputs)
-        return peer.network(specs, self.params), peer.LOSSES[self.config.train.loss]
+        return peer.network(self.specs, self.params), peer.LOSSES[self.config.train.loss]
 
     def rows(self, steps: int) -> np.ndarray:
-        sizes = self.run.source.examples, self.run.task.batch_size
+        sizes = self.trainer.train.size, self.run.task.batch_size
         if sizes[0] == sizes[1]:
             return np.tile(np.arange(sizes[0]), (steps, 1))
         return batch_indices(self.config.seed, range(steps), *sizes)
 
     def examples(self, rows: Any = None) -> tuple[Tensor, Tensor]:
         """Scaled examples as PyTorch wants them."""
-        x, y = map(peer.tensor, self.run.task.batch(self.trainer.train, rows))
-        labels = y.argmax(1) if self.config.train.loss == "cross_entropy" else y
+        x, y = map(peer.tensor, self.run.task.source.batch(self.trainer.train, rows))
+        labels = y.long() if self.config.train.loss == "cross_entropy" else y.to(x).view(len(y), -1)
         return (x.permute(0, 3, 1, 2) if self.config.model.conv else x.flatten(1)), labels

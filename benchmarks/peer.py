@@ -81,7 +81,9 @@ def _layer(spec: LayerSpec, params: Mapping[str, Any]) -> nn.Sequential:
         affine.bias.data = tensor(params["bias"])
     parts: list[nn.Module] = [affine] if is_conv else [Flatten(), affine]
     if "scale" in params:
-        norm = _norm(spec.norm.removeprefix("noisy_"), spec.width, is_conv).to(kernel.dtype)
+        norm = _norm(spec.norm.removeprefix("noisy_"), spec.kernel_shape[-1], is_conv).to(
+            kernel.dtype
+        )
         norm.weight.data, norm.bias.data = tensor(params["scale"]), tensor(params["offset"])
         parts.append(norm)
     parts += [Noise()] * (spec.norm in ("noisy_batch", "noise"))

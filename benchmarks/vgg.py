@@ -24,7 +24,7 @@ def agreement() -> None:
         bench = Bench(vgg11(batch_size=16))
         net, criterion, x, y = steps.problems(bench)["PyTorch"]
         weights = {}
-        for name, layer in zip(bench.run.task.specs, net, strict=True):
+        for name, layer in zip(bench.specs, net, strict=True):
             affine = next(part for part in layer if hasattr(part, "weight"))
             affine.reset_parameters()
             kernel = affine.weight.numpy(force=True)

@@ -5,25 +5,23 @@ dynamics-lab --config=zero_init --scale=paper
 dynamics-lab --config=mlp --sweep model.activation=sigmoid,relu --sweep seed=0,1,2
 """
 
-import ast
-import contextlib
-import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from absl import flags
 
-from research.choices import HOMES, check_choices, choices
 from research.config import PATHS, RunConfig, Scale
 from research.errors import InputError, explain, lookup
 from research.launching import studies
+from research.registry import REGISTRIES, check_names, registry
 
 USAGE_ERROR = 2
 
 
 def define_flags() -> flags.FlagValues:
+    """The flags, in a set of their own, so that they never meet those of the user's program."""
     values = flags.FlagValues()
     into: dict[str, Any] = {"flag_values": values, "module_name": __name__}
     flags.DEFINE_string("config", "tour", "A study's name, or the path of a config file.", **into)
@@ -47,7 +45,7 @@ def define_flags() -> flags.FlagValues:
 
 @studies.import_path_restored()
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status."""
+    """Runs the command line, and returns the exit status."""
     try:
         return _run(_parse(list(sys.argv[1:] if argv is None else argv)))
     except InputError as error:
@@ -95,56 +93,38 @@ def _run(given: flags.FlagValues) -> int:
 
         hosts.join(*cluster)  # Before the user's file can start JAX.
     files = studies.open_studies(given.config)
+    if given.analyze_only and not given.probe:  # This needs neither the runs' parts nor JAX.
+        from research.launching import reporting
+
+        return reporting.analyze(workdir, overrides)
     chosen = [(study, overrides.apply(study.runs(given.scale))) for study in files]
 
     # The imports come as late as they can, so that a mistyped flag is reported at once.
-    every = [config for _, configs in chosen for config in configs]
-    for config in every:
-        check_choices(config)
+    for _, configs in chosen:
+        for config in configs:
+            check_names(config)
 
-    from research.data import check_name
-
-    for name in {config.data.name for config in every}:
-        check_name(name)
-
-    if given.analyze_only and not given.probe:
-        with _importing():
-            from research.launching import reporting
-        return reporting.analyze(workdir, overrides)
-
-    with _importing():
-        from research.launching import launcher
-        from research.training import replay as afterwards
+    from research.launching import launcher
+    from research.training.replay import ALL_PROBES
 
     for name in given.probe:
-        lookup("probe", name, afterwards.ALL_PROBES)
+        lookup("probe", name, ALL_PROBES)
     if given.analyze_only:
         return launcher.probe_stored(workdir, overrides, given.probe, data_dir)
     if given.dry_run:
-        return launcher.dry_run(chosen, workdir, data_dir)
+        return launcher.dry_run(chosen, overrides, workdir, data_dir)
     settings = given.scale, overrides, given.probe
     return launcher.launch(chosen, *settings, workdir, data_dir, given.shard_batch)
-
-
-@contextlib.contextmanager
-def _importing() -> Iterator[None]:
-    """Modules last for good, and the collector's searches of them take a quarter of a short run."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _list() -> None:
     from research.data import DATASETS
 
-    known = {path: list(choices(path)) for path in HOMES}
+    known = {path: [*filter(None, registry(path))] for path in REGISTRIES}
     known["data.name"] = [*DATASETS, "any tensorflow-datasets image set", "FILE.npz"]
     print("Studies, for --config:")
     for name, path in studies.built_in().items():
-        summary = ast.get_docstring(ast.parse(path.read_bytes())) or ""
+        summary = studies.run_file(path).__doc__ or ""
         print(f"  {name:<17}{summary.splitlines()[0]}")
     print("\nFields, for --set and --sweep, with their defaults and choices:")
     for field, default in RunConfig().flat().items():

@@ -15,8 +15,8 @@ Scale = Literal["quick", "small", "paper"]
 RECORDED = "recorded"  # The model.name and data.name of a run from the user's own loop.
 # The fields that may be set anew when a stored run is probed.
 SURFACE_OPTIONS = ("probe_options.surface_points", "probe_options.surface_examples")
-MOST_RUNS = 100_000
-MOST_STEPS = 10**9  # Steps are counted in 32 bits.
+MAX_RUNS = 100_000
+MAX_STEPS = 10**9  # Steps are counted in 32 bits.
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class TrainConfig(Section):
     checkpoint_every: int | None = None
 
     def check(self) -> None:
-        self.require("steps", lambda n: 1 <= n <= MOST_STEPS, f"from 1 to {MOST_STEPS:,}")
+        self.require("steps", lambda n: 1 <= n <= MAX_STEPS, f"from 1 to {MAX_STEPS:,}")
         self.require("batch_size log_every", lambda n: n >= 1, "at least 1")
         self.require("eval_every weights_every checkpoint_every", lambda n: n >= 0, "0 or more")
 
@@ -195,9 +195,9 @@ def _replace(owner: Any, path: list[str], value: Any) -> Any:
 
 
 def check_run_count(count: int) -> None:
-    if count > MOST_RUNS:
+    if count > MAX_RUNS:
         raise InputError(
-            f"This sweep has {count:,} runs, and the limit is {MOST_RUNS:,}. Split it up."
+            f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Split it up."
         )
 
 

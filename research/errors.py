@@ -37,16 +37,17 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
 
 
 def lookup(kind: str, name: str, registry: Mapping[str, T]) -> T:
+    """The entry of that name, or else the error that lists the choices."""
     if name not in registry:
         raise unknown(kind, name, registry)
     return registry[name]
 
 
-def is_users_file(file: str | None) -> bool:
-    if file is None:
-        return False
+def _is_users_file(file: str) -> bool:
     installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return not installed and not any(map(Path(file).is_relative_to, _LIBRARIES))
+    return not (
+        installed or file.startswith("<") or any(map(Path(file).is_relative_to, _LIBRARIES))
+    )
 
 
 def check_call(function: Callable[..., Any], expected: str, /, *args: Any, **kwargs: Any) -> None:
@@ -60,7 +61,14 @@ def check_call(function: Callable[..., Any], expected: str, /, *args: Any, **kwa
         pass
 
 
+def customary(function: Callable[..., Any], /, **offered: Any) -> dict[str, Any]:
+    """Those of the offered arguments that a user's function asks for by name."""
+    wanted = inspect.signature(function).parameters
+    return {name: value for name, value in offered.items() if name in wanted}
+
+
 def is_out_of_room(error: BaseException) -> bool:
+    """Whether the disk or the quota is full."""
     return isinstance(error, OSError) and error.errno in OUT_OF_ROOM
 
 
@@ -71,7 +79,7 @@ def explain(error: BaseException) -> str:
     own_words = isinstance(error, InputError | OSError)
     cause = str(error) if own_words else f"{type(error).__name__}: {error}"
     frames = traceback.extract_tb(error.__traceback__)
-    users = [f for f in frames if is_users_file(f.filename) and not f.filename.startswith("<")]
+    users = [f for f in frames if _is_users_file(f.filename)]
     return f"{cause} ({users[-1].filename}, line {users[-1].lineno})" if users else cause
 
 

@@ -19,7 +19,6 @@ from research.probes.layer_activations import MISSING, describe, histogram, non_
 from research.probes.layer_stats import layer_stats
 from research.probes.sharpness import sharpness
 from research.probes.step_sweep import step_sweep
-from research.registry import Registry
 from research.tracing.capture import capture
 
 if TYPE_CHECKING:
@@ -104,12 +103,10 @@ def tracked(values: Array) -> Array:
 BY_UNIT: dict[int | str, tuple[str, ...]] = {1: ("layer",), 2: ("layer", "unit")}
 _BINS = ("layer", "bin")
 
-PROBES = Registry(
-    {
-        "drift": Probe(drift),
-        "step_sweep": Probe(sweep_steps, {1: ("size",)}),
-        "layer_stats": Probe(layers),
-        "activations": Probe(activations, {**BY_UNIT, "histogram": _BINS, "unit_histogram": _BINS}),
-        "sharpness": Probe(warm_sharpness, remembers=True),
-    }
-)
+PROBES = {
+    "drift": Probe(drift),
+    "step_sweep": Probe(sweep_steps, {1: ("size",)}),
+    "layer_stats": Probe(layers),
+    "activations": Probe(activations, {**BY_UNIT, "histogram": _BINS, "unit_histogram": _BINS}),
+    "sharpness": Probe(warm_sharpness, remembers=True),
+}

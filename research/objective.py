@@ -117,10 +117,13 @@ def take_apart(model: Any) -> Parts:
         path_name(keys): i for i, (keys, x) in enumerate(found) if i not in paths and _is_array(x)
     }
 
+    # `rebuild` may be kept for long, so it must not hold the arrays.
+    rest = [None if i in paths or _is_array(leaf) else leaf for i, leaf in enumerate(leaves)]
+
     def rebuild(params: PyTree, state: Mapping[str, Any]) -> Any:
         new = dict(zip(jax.tree.leaves(trained), jax.tree.leaves(params), strict=True))
         new |= {others[path]: value for path, value in state.items()}
-        return assemble(structure.unflatten(new.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return assemble(structure.unflatten(new.get(i, leaf) for i, leaf in enumerate(rest)))
 
     return Parts(*jax.tree.map(leaves.__getitem__, (trained, others)), rebuild)
 

@@ -8,34 +8,30 @@ import optax
 from jax import Array
 
 from research.config import OptimizerConfig
-from research.registry import Registry
 
 # Each gives the direction of the update; the rate and the weight decay are common to all.
-OPTIMIZERS: Registry[Callable[[OptimizerConfig], optax.GradientTransformation]] = Registry(
-    {
-        "sgd": lambda config: optax.identity(),
-        "momentum": lambda config: optax.trace(config.momentum),
-        "adam": lambda config: optax.scale_by_adam(b1=config.momentum),
-        "adamw": lambda config: optax.scale_by_adam(b1=config.momentum),
-    }
-)
+OPTIMIZERS: dict[str, Callable[[OptimizerConfig], optax.GradientTransformation]] = {
+    "sgd": lambda config: optax.identity(),
+    "momentum": lambda config: optax.trace(config.momentum),
+    "adam": lambda config: optax.scale_by_adam(b1=config.momentum),
+    "adamw": lambda config: optax.scale_by_adam(b1=config.momentum),
+}
 DECOUPLED_DECAY = {"adamw"}
 
 
 def step_drops(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """Divides by 10 at each share of the run in `config.drops`."""
     boundaries = [round(share * steps) for share in config.drops]
     return optax.piecewise_constant_schedule(1, {b: 0.1 ** boundaries.count(b) for b in boundaries})
 
 
 # Each gives the multiple of the learning rate to use at a step.
-SCHEDULES: Registry[Callable[[OptimizerConfig, int], optax.Schedule]] = Registry(
-    {
-        "constant": lambda config, steps: optax.constant_schedule(1.0),
-        "cosine": lambda config, steps: optax.cosine_decay_schedule(1, steps),
-        "linear": lambda config, steps: optax.linear_schedule(1, 0, steps),
-        "step": step_drops,
-    }
-)
+SCHEDULES: dict[str, Callable[[OptimizerConfig, int], optax.Schedule]] = {
+    "constant": lambda config, steps: optax.constant_schedule(1.0),
+    "cosine": lambda config, steps: optax.cosine_decay_schedule(1, steps),
+    "linear": lambda config, steps: optax.linear_schedule(1, 0, steps),
+    "step": step_drops,
+}
 
 
 def rate_multiple(config: OptimizerConfig, steps: int, step: int | Array) -> Array:

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from research.choices import HOMES, registry
 from research.config import RunConfig
 from research.data import DATASETS
+from research.registry import REGISTRIES, registry
 
 # Nearly all the tests' time is compilation. This skips LLVM's optimizer, and none of XLA's passes.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -27,7 +27,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_parts_are_forgotten():
     with contextlib.ExitStack() as restoring:
-        for parts in (DATASETS, *map(registry, HOMES)):
+        for parts in (DATASETS, *map(registry, REGISTRIES)):
             restoring.enter_context(mock.patch.dict(parts))
         yield
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import research
-from research.choices import HOMES, registry
 from research.cli import main
+from research.registry import REGISTRIES, registry
 
 LAUNCH = Path(__file__).parent.parent / "launch.py"
 STUDY = """
@@ -30,6 +30,7 @@ def runs(scale):
     [
         ("--config=zeroinit", "Did you mean 'zero_init'"),
         ("--config=absent.py", "no file absent.py"),
+        ("--config=mlp --set activation=rleu", "Did you mean 'relu'"),
         ("--scale=huge", "quick|small|paper"),
         ("--confg=mlp", "Did you mean: config"),
         ("--steps=3", "--set steps=VALUE"),
@@ -38,6 +39,7 @@ def runs(scale):
         ("mlp", "--config=NAME"),
         ("--config=mlp --set optimizer.learning_rate=-1", "must be 0 or more"),
         ("--config=mlp --set seed=1 --sweep seed=1,2", "given twice"),
+        ("--config=mlp --set momentum=0.5", "optimizer.momentum changes nothing"),
         ("--config=mlp --set train.batch_size=5000", "only 4000"),
         ("--config=mlp --set data.name=absent.npz", "absent.npz"),
         ("--config=mlp --set data.name=linear", "train.loss=squared_error"),
@@ -60,15 +62,20 @@ def test_bad_input_gets_one_message_and_trains_nothing(
     assert not list(tmp_path.rglob("run.json"))
 
 
-def test_help_the_list_and_a_mistyped_name_need_no_jax():
+def test_help_and_a_mistyped_field_need_no_jax():
     code = "import sys, research.cli as c; [c.main([flag]) for flag in sys.argv[1:]]"
     code += "; assert 'jax' not in sys.modules"
-    command = [sys.executable, "-c", code, "--help", "--set=activation=rleu", "--list"]
+    command = [sys.executable, "-c", code, "--help", "--set=stps=3", "--set=steps=ten"]
     done = subprocess.run(command, cwd=LAUNCH.parent, capture_output=True, text=True)
-    assert done.returncode == 0 and "--sweep" in done.stdout and "'relu'?" in done.stderr
-    for path in HOMES:
-        listed = re.search(rf"^  {path} = .*?(   of (.*))?$", done.stdout, re.MULTILINE)[2]
-        assert (listed.split(", ") if listed else []) == list(registry(path))
+    assert done.returncode == 0 and "--sweep" in done.stdout and "'train.steps'?" in done.stderr
+
+
+def test_the_list_names_every_part(capsys):
+    assert main(["--list"]) == 0
+    out = capsys.readouterr().out
+    for path in REGISTRIES:
+        listed = re.search(rf"^  {path} = .*?(   of (.*))?$", out, re.MULTILINE)[2]
+        assert (listed.split(", ") if listed else []) == [*filter(None, registry(path))]
 
 
 def test_list_and_dry_run_write_nothing(tmp_path, monkeypatch, capsys):
@@ -92,7 +99,7 @@ def test_a_sweep_gives_a_report_and_a_second_launch_trains_nothing(pictures, tmp
     run = research.load(tmp_path)[1]
     assert len(run.weights("layer_1/bias")) == len(run.series("test/loss")) == 11
     replay = research.replay(run)
-    loss = replay.task.evaluation_loss(replay[-1].state.statistics)
+    loss = replay.loss(training=False)
     centre = loss(replay[-1].params, replay.examples(60)).item()
     assert run.series("surface/loss").values[0, 12, 12] == pytest.approx(centre, rel=1e-5)
     assert main([*flags.split(), "--analyze_only", "--set=surface_points=7"]) == 2

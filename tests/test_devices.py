@@ -1,5 +1,6 @@
 """Several devices, several processes, and programs for devices that are not here."""
 
+import functools
 import os
 import signal
 import socket
@@ -17,8 +18,8 @@ import research
 from benchmarks.kills import check_begins, stored
 from research.measurements import PROBES
 from research.models.own import MODELS
+from research.training import loops
 from research.training.plan import Planner
-from research.training.programs import Programs
 from research.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -122,8 +123,8 @@ def test_processes_that_share_no_work_directory_say_so(study, tmp_path):
 SHARDED = """
 import sys, jax, research
 from research.training.plan import Planner
-from research.training.sweep import Sweep
-from pathlib import Path
+from research.training.trainer import Trainer
+from research.training import loops
 
 probes = dict.fromkeys(["drift", "step_sweep", "activations", "sharpness"], 4)
 config = research.RunConfig().set(
@@ -133,8 +134,9 @@ config = research.RunConfig().set(
 for shard in (False, True):
     research.run_sweep([config], f"{sys.argv[2]}/{shard}", shard_batch=shard)
 (run,) = Planner().plan([config.set(conv=(), hidden=(8,), batch_size=16)])
-t = Sweep(Path(sys.argv[2]), shard_batch=True).trainer(run, [run.config], jax.devices()[0])
-lowered = t.programs.advance.jitted.lower(t.state, t.feed(), t.train, 0, 1)
+t = Trainer([run.config], run.programs, jax.sharding.Mesh(jax.devices(), ("batch",)))
+advance = jax.jit(lambda *given: loops.advance(t.options, *given))
+lowered = advance.lower((t.state, t.feed()), run.programs.update, t.batch, t.train, 0, 1)
 assert "all-reduce" in lowered.compile().as_text()
 
 def narrow(w, x):
@@ -167,20 +169,25 @@ def test_every_program_lowers_for_an_accelerator(backend, platform, own, small, 
     built_in = {"conv": (8, 8), "hidden": (4,), "norm": "noisy_batch"}
     residual = {"model.name": "residual", "hidden": research.RunConfig().model.hidden}
     config = small.set(residual if own else built_in, dropout=0.1, augment=True)
-    (run,) = Planner().plan([config.set(probes={"sharpness": 1})])
-    at = Trainer([run.config], Programs(run.task), *run.source.splits(jax.devices()[0]))
     jax.clear_caches()
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    programs, feed = Programs(run.task), at.feed()
+    (run,) = Planner().plan([config.set(probes={"sharpness": 1})])
+    programs = run.programs
+    at = Trainer([run.config], programs, jax.devices()[0])
+    own_arrays, shared = (at.state, at.feed()), (at.batch, at.train, 0)
     names = [name for name in PROBES if not (own and name == "norm_gradient")]
     calls = [
-        (programs.advance, (at.state, feed, at.train, 0, 1)),
-        (programs.advance_traced, (at.state, feed, at.train, 0, 1)),
-        (programs.evaluate, (at.state, at.test)),
-        *((programs.probes[n], (at.state, feed, at.memory.get(n), at.train, 0)) for n in names),
+        (loops.advance, 0, (own_arrays, programs.update, *shared, 1)),
+        (loops.advance, 4, (own_arrays, programs.update, *shared, 1)),
+        (loops.evaluate, 0, (at.state, programs.evaluate, at.test)),
+        *(
+            (loops.measure, 0, ((*own_arrays, at.memory.get(n)), programs.probe(n), *shared))
+            for n in names
+        ),
     ]
-    for program, arguments in calls:
-        text = jax.export.export(program.jitted, platforms=[platform])(*arguments).mlir_module()
+    for loop, kept, arguments in calls:
+        program = jax.jit(functools.partial(loop, at.options._replace(kept_states=kept)))
+        text = program.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
         products = [line for line in text.splitlines() if "stablehlo.convolution" in line]
         assert products and all("HIGHEST" in line for line in products)
         assert "lapack" not in text

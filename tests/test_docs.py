@@ -62,7 +62,9 @@ def test_an_example_script_runs(name, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "claims"), [("new_norm", 1), ("own_model", 0)])
+@pytest.mark.parametrize(
+    ("name", "claims"), [("new_norm", 1), ("own_model", 0), ("autoencoder", 0)]
+)
 def test_an_example_config_launches(name, claims, tmp_path):
     flags = f"--config={ROOT / 'examples' / name}.py", f"--workdir={tmp_path}", "--set=steps=10"
     assert cli.main([*flags, "--set=checkpoint_every=0"]) == 0

@@ -19,8 +19,8 @@ LAYERS = [
     "store",
     "data losses models optimizers",
     "cpu objective probes tracing",
-    "choices",
-    "config registry",
+    "registry",
+    "config",
     "values",
     "errors",
 ]

@@ -6,7 +6,6 @@ from flax import nnx
 
 from research.config import ModelConfig
 from research.models.activations import ACTIVATIONS
-from research.models.architecture import layer_specs
 from research.models.build import build_network
 from research.models.initializers import INITIALIZERS
 from research.models.norms import NORMS
@@ -14,9 +13,16 @@ from research.models.norms import NORMS
 IMAGES = jax.random.normal(jax.random.key(1), (6, 5, 6, 2))
 
 
-def build(shape=IMAGES.shape[1:], **fields):
+def build(shape=IMAGES.shape[1:], outputs=3, **fields):
     model = ModelConfig(**{"hidden": (4,), **fields})
-    return build_network(model, layer_specs(model, shape, 3), jax.random.key(0), lambda: IMAGES)
+    return build_network(model, shape, outputs, nnx.Rngs(0), lambda: (IMAGES, None))
+
+
+def in_training(network, x):
+    network.train(noise_key=jax.random.key(0))
+    outputs = network(x)
+    network.eval(noise_key=None)
+    return outputs
 
 
 @pytest.mark.parametrize(
@@ -63,14 +69,10 @@ def test_initializer_scales(name, mean_square):
 @pytest.mark.parametrize("activation", ["relu", "maxout", "sigmoid"])
 def test_lsuv_gives_every_layer_unit_variance(activation):
     network = build(conv=((4, 4),), init="lsuv", activation=activation, dropout=0.2)
-    variances = []
-
-    def tap(layer, point, value):
-        if point == "affine":
-            variances.append(value.var())
-        return value
-
-    network(IMAGES, tap=tap)
+    x, variances = network.arrange(IMAGES), []
+    for layer in network.layers:
+        variances.append(layer.affine(x).var())
+        x = layer(x, None)
     np.testing.assert_allclose(variances, np.ones(4), atol=0.02)
 
 
@@ -87,7 +89,7 @@ def test_an_mlp_matches_numpy():
     y = np.reshape(IMAGES, (6, -1)) @ first
     spread = np.sqrt(y.var(0) + 1e-5)
     expected = np.tanh((y - y.mean(0)) / spread) @ second
-    np.testing.assert_allclose(network(IMAGES, jax.random.key(0)), expected, atol=1e-5)
+    np.testing.assert_allclose(in_training(network, IMAGES), expected, atol=1e-5)
     expected = np.tanh((y - 0.1 * y.mean(0)) / (0.9 + 0.1 * spread)) @ second
     np.testing.assert_allclose(network(IMAGES), expected, atol=1e-5)
 
@@ -100,7 +102,7 @@ def test_an_mlp_matches_numpy():
 def test_every_part_works_in_convolutions_and_dense_layers(fields):
     @nnx.jit
     def both_modes(network):
-        return network(IMAGES, jax.random.key(2)), network(IMAGES), network(IMAGES[:1])
+        return in_training(network, IMAGES), network(IMAGES), network(IMAGES[:1])
 
     training, evaluation, alone = both_modes(build(conv=(4,), **fields))
     assert training.shape == (6, 3) and np.isfinite(training).all()
@@ -112,5 +114,5 @@ def test_every_part_works_in_convolutions_and_dense_layers(fields):
     [("vgg11", 9_225_610), ("vgg13", 9_410_122), ("vgg16", 14_719_818), ("vgg19", 20_029_514)],
 )
 def test_vgg_sizes(name, parameters):
-    specs = layer_specs(ModelConfig(conv=name, hidden=()), (32, 32, 3), 10)
-    assert sum(spec.parameters for spec in specs.values()) == parameters
+    network = nnx.eval_shape(lambda: build((32, 32, 3), 10, conv=name, hidden=()))
+    assert sum(leaf.size for leaf in jax.tree.leaves(nnx.state(network, nnx.Param))) == parameters

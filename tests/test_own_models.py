@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -76,13 +73,16 @@ def test_a_module_trains_under_probes(name, layers, statistic, base, tmp_path):
     stored = run.series("train/loss").sel(step=step.number).item()
     assert float(step.loss(step.params)) == pytest.approx(stored, rel=1e-4)
 
-    def outputs(key):
-        return step.task.forward(step.params, step.state.statistics, step.batch, key)[1]
+    task = research.replay(run).task
+    state = {path: run.weights(path)[1] for path in task.shapes[1]}
 
-    keys = jax.random.split(jax.random.key(0))
-    assert (outputs(keys[0]) != outputs(keys[1])).any()
-    alone = step.task.forward(step.params, step.state.statistics, [x[:1] for x in step.batch], None)
-    np.testing.assert_allclose(alone[1], outputs(None)[:1], atol=1e-5)
+    def loss(rows, key, training):
+        batch = [x[rows] for x in step.batch]
+        return task.loss(step.params, state, batch, jax.random.key(key), training)[0].item()
+
+    assert loss(np.s_[:], 0, True) != loss(np.s_[:], 1, True)
+    halves = loss(np.s_[:8], 0, False) + loss(np.s_[8:], 1, False)
+    assert halves / 2 == pytest.approx(loss(np.s_[:], 2, False), rel=1e-5)
 
 
 def test_a_plain_function_matches_a_loop_of_its_own(base, pictures, tmp_path):
@@ -103,7 +103,7 @@ def test_an_own_model_swept_beside_a_built_in_one_replays(small, tmp_path):
 
 def test_options_reach_the_builder(base):
     (run,) = Planner().plan([base.set({"model.name": "nnx", "model.options.depth": "2"})])
-    assert list(run.task.net.layers) == ["stem", "blocks/0", "blocks/1", "head"]
+    assert list(run.task.layers) == ["stem", "blocks/0", "blocks/1", "head"]
 
 
 @pytest.mark.parametrize(
@@ -111,10 +111,9 @@ def test_options_reach_the_builder(base):
     [
         ({"model.name": "nxn"}, "Did you mean 'nnx'"),
         ({"model.name": "nnx", "model.options.dept": 2}, "dept"),
-        ({"model.name": "nnx", "model.norm": "group"}, "never reads config.norm"),
+        ({"model.name": "nnx", "model.norm": "group"}, "model.norm changes nothing"),
         ({"model.name": "bare"}, "lambda config, input_shape"),
-        ({"model.name": "flat"}, r"shape \(2, 3\)"),
-        ({"model.name": "nnx", "probes.norm_gradient": 1}, "built-in"),
+        ({"model.name": "flat"}, r"shape \(16, 3\)"),
         ({"model.options.depth": 2}, "Also set model.name"),
     ],
 )
@@ -123,29 +122,6 @@ def test_mistakes_are_explained(fields, message, base):
         Planner().plan([base.set(fields)])
 
 
-DIGESTS = """
-import sys
-from flax import linen, nnx
-from research.registry import code_digest
-
-SOURCE = '''
-class A(nnx.Module):
-    def __init__(self, rngs): self.layer = nnx.Linear(2, 2, rngs=rngs)
-    def __call__(self, x): return SLOPE * self.layer(x)
-class B(linen.Module):
-    width: int = 3
-    @linen.compact
-    def __call__(self, x): return SLOPE * linen.Dense(self.width)(x)
-'''
-for slope in "12":
-    exec(compile(SOURCE.replace("SLOPE", slope), "mine.py", "exec"))
-    print(code_digest(A), code_digest(lambda: B()))
-    B().init(nnx.Rngs(0)(), A(nnx.Rngs(0))(nnx.Rngs(0).normal((2,))))
-    print(code_digest(A), code_digest(lambda: B()))
-"""
-
-
-def test_a_modules_digest_follows_its_code_and_nothing_else():
-    first, second = (subprocess.check_output([sys.executable, "-c", DIGESTS]) for _ in range(2))
-    lines = first.splitlines()
-    assert first == second and lines[0] == lines[1] and len(set(first.split())) == 4
+def test_the_theorems_probe_refuses_a_users_model(base, tmp_path):
+    with pytest.raises(research.InputError, match="built-in"):
+        research.run_sweep([base.set({"model.name": "nnx", "probes.norm_gradient": 1})], tmp_path)

@@ -10,6 +10,7 @@ from research.measurements import PROBES, Probe
 from research.optimizers import rate_multiple
 from research.training.plan import Planner
 from research.training.sweep import Sweep
+from research.training.trainer import Trainer
 
 
 def same(a, b):
@@ -194,11 +195,10 @@ def test_seeds_trained_together_match_alone_and_survive_a_neighbours_divergence(
     assert not together.converged and len(together.weights("layer_1/bias")) == 1
 
 
-def test_runs_that_differ_in_seed_rate_or_start_share_a_program(small, tmp_path):
+def test_runs_that_differ_in_seed_rate_or_start_share_a_program(small):
     configs = [small, small.set(seed=1), small.set(learning_rate=0.3), small.set(init="he")]
-    sweep, device = Sweep(tmp_path), jax.devices()[0]
-    trainers = [sweep.trainer(run, [run.config], device) for run in Planner().plan(configs)]
-    assert len({id(trainer.programs) for trainer in trainers}) == 1
+    trainers = [Trainer([r.config], r.programs, jax.devices()[0]) for r in Planner().plan(configs)]
+    assert len({trainer.programs.update.code for trainer in trainers}) == 1
     kernels = [trainer.state.params["layer_1"]["kernel"] for trainer in trainers]
     assert [np.array_equal(kernels[0], kernel) for kernel in kernels] == [True, False, True, False]
 
@@ -208,7 +208,7 @@ def test_a_users_probe_reads_the_real_config_and_is_never_stale(small, tmp_path,
     for factor in (1, 2):
 
         def rate(step, factor=factor):
-            return {"rate": jnp.array(factor * step.task.config.optimizer.learning_rate)}
+            return {"rate": jnp.array(factor * step.config.optimizer.learning_rate)}
 
         for name in ("mine", "later"):
             monkeypatch.setitem(PROBES, name, Probe(rate))

@@ -1,6 +1,6 @@
 """A name or a file in, arrays out."""
 
-from research.data.arrays import from_arrays
+from research.data.arrays import from_arrays, from_examples, from_function
 from research.data.dataset import Dataset
 from research.data.loading import DATASETS, check_name, default_data_dir, is_file, load
 
@@ -10,6 +10,8 @@ __all__ = [
     "check_name",
     "default_data_dir",
     "from_arrays",
+    "from_examples",
+    "from_function",
     "is_file",
     "load",
 ]

@@ -1,6 +1,8 @@
 """Arrays as people have them -> a checked `Dataset`."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -54,6 +56,41 @@ def from_arrays(
         y = _number("y_train", y, names)
         test_y = None if test_y is None else _number("y_test", test_y, names)
     return Dataset(name, x, y, test_x, test_y, classes, credit)
+
+
+def from_examples(train: Any, test: Any = None, *, name: str = "examples") -> Dataset:
+    """Data for a loss of your own. A batch is the same pytree, with some of the rows.
+
+    Args:
+      train: An array, or dicts and tuples of arrays, each with one row for each example.
+      test: Held-out examples in the same form.
+    """
+    import jax
+
+    train, test = jax.tree.map(np.asarray, (train, test), is_leaf=_is_list_of_numbers)
+    check_size(sum(array.nbytes for array in jax.tree.leaves((train, test))), "The examples")
+    for split in filter(None, map(jax.tree.leaves, (train, test))):
+        if len({a.shape[:1] for a in split}) > 1 or not split[0].ndim or not split[0].size:
+            shapes = ", ".join(str(array.shape) for array in split)
+            raise InputError(f"Each array needs one row an example, but the shapes are {shapes}.")
+        for array in split:
+            if array.dtype.kind in "OSUT":
+                raise InputError("The examples hold strings or objects. Convert them to numbers.")
+    return Dataset(name, train, x_test=test)
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and not any(hasattr(item, "shape") for item in node)
+
+
+def from_function(draw: Callable[..., Any], *, name: str = "generated") -> Dataset:
+    """Data that is drawn afresh at each step, for a loss of your own.
+
+    Args:
+      draw: `draw(key, size)` returns a batch of `size` examples, as any pytree. It is traced by
+        JAX, so it must take all its randomness from the key. It may also take `step`.
+    """
+    return Dataset(name, None, draw=draw)
 
 
 def _split(

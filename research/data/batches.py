@@ -1,23 +1,83 @@
 """A batch is a function of the seed and the step, so arms pair up and runs resume exactly."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, PyTree
+
+from research.config import DataConfig
+from research.data.dataset import Dataset
+from research.errors import InputError, check_call, customary
 
 CROP_PADDING = 4
 
 
 class Split(NamedTuple):
-    """Examples as they were read, with the training set's channel statistics."""
+    """The training or the test examples as they were read."""
 
-    x: Array
-    y: Array
-    mean: Array
-    std: Array
+    x: PyTree  # The inputs, or whole examples where there is no `y`.
+    y: Any  # The targets.
+    mean: Any  # Of each channel over the training set, where `data.scaling` needs it.
+    std: Any  # Likewise.
+
+    @property
+    def size(self) -> int:
+        """The number of examples, which is 0 for data that is drawn at each step."""
+        return max(map(len, jax.tree.leaves(self.x)), default=0)
+
+
+class Source:
+    """A data set as the runs of one `DataConfig` use it."""
+
+    def __init__(self, dataset: Dataset, config: DataConfig) -> None:
+        self.dataset, self.config = dataset, config
+        x, y = jax.tree.map(lambda a: a[: config.examples], (dataset.x_train, dataset.y_train))
+        moments = channel_statistics(x) if config.scaling == "standard" and y is not None else ()
+        self.train = Split(x, y, *moments or (0.0, 1.0))
+        tested = self.train._replace(x=dataset.x_test, y=dataset.y_test)
+        self.test = tested if tested.size else None
+        self.on = functools.cache(functools.partial(jax.device_put, (self.train, self.test)))
+        """Both splits on a device, to which they are copied once."""
+
+    def check(self, batch_size: int) -> None:
+        """Refuses a config or a batch size that does not fit the data."""
+        config, examples = self.config, self.train.size
+        for path, asked in ("data.examples", config.examples), ("train.batch_size", batch_size):
+            if examples and (asked or 0) > examples:
+                raise InputError(
+                    f"{path} is {asked}, but there are only {examples} training examples. "
+                    "Lower it, or set it to none for all of them."
+                )
+        if self.train.y is None and (config.augment or config.scaling != "unit"):
+            raise InputError("It reaches the loss as it is. Leave data.scaling and data.augment.")
+        if config.augment and self.train.x.ndim != 4:
+            raise InputError("data.augment needs images. Set it to false.")
+        if self.dataset.draw:
+            traced = jax.make_jaxpr(self.draw, 1)(jax.random.key(0), batch_size or 1, 0).jaxpr
+            read = [atom for equation in traced.eqns for atom in equation.invars]
+            if not batch_size or not any(atom is v for atom in read for v in traced.invars):
+                raise InputError(
+                    "It needs a train.batch_size, and must draw with jax.random from the key that "
+                    "it is given. For fixed examples, use from_examples."
+                )
+
+    def batch(self, split: Split, rows: Any, key: Array | None = None) -> PyTree:
+        """These rows, or all for None. Given a key, it is augmented if the config asks for that."""
+        x, y = jax.tree.map(lambda a: a if rows is None else a[rows], (split.x, split.y))
+        if y is None:
+            return x
+        x = scale_inputs(x, split, self.config.scaling)
+        return augment(x, key) if self.config.augment and key is not None else x, y
+
+    def draw(self, key: Array, size: int, step: Any) -> PyTree:
+        """A batch from the data set's own function."""
+        draw: Any = self.dataset.draw
+        extra = customary(draw, step=step)
+        check_call(draw, "It is called as draw(key, size).", key, size, **extra)
+        return draw(key, size, **extra)
 
 
 def batch_indices(seed: int, steps: range, examples: int, batch_size: int) -> np.ndarray:
@@ -45,6 +105,7 @@ def channel_statistics(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def scale_inputs(x: Array, split: Split, scaling: str) -> Array:
+    """Maps bytes to [0, 1], and then standardizes as `data.scaling` says."""
     x = x.astype(float) / (255 if x.dtype == jnp.uint8 else 1)
     if scaling == "contrast":
         axes = tuple(range(1, x.ndim))

@@ -1,18 +1,18 @@
 """The findings that a report shows: a run's diagnosis at its first and its last saved step."""
 
-import dataclasses
 from typing import Any
 
+import jax
 import optax
-from jaxtyping import PyTree, Scalar
+from jaxtyping import PyTree
 
 from research.diagnosis.diagnose import diagnose
 from research.optimizers import make_optimizer
 from research.tracing.layers import Layers
 from research.training.replay import Replay
-from research.training.step import Forward, Step
+from research.training.step import Step
 
-MOST_MULTIPLICATIONS = 10**9  # A batch is cut to fit, since every layer's output is kept for it.
+MAX_MULTIPLICATIONS = 10**9  # A batch is cut to fit, since every layer's output is kept for it.
 
 
 def findings(
@@ -28,25 +28,16 @@ def findings(
 
 
 def store_findings(replay: Replay) -> None:
-    run = replay.run
+    """Diagnoses a run at its first and its last saved step, and stores what is found."""
+    run, size = replay.run, replay.task.batch_size
+    kept = max(128, size * MAX_MULTIPLICATIONS // replay.task.multiplications)
 
     def at(step: Step) -> list[dict[str, str]]:
         # A run that converged has shown that its steps were not too large.
         rate = 0 if run.converged else float(step.learning_rate)
         optimizer = make_optimizer(run.config.optimizer, rate) if rate else None
-        examples = max(128, MOST_MULTIPLICATIONS // step.task.net.multiplications)
-        given = step.state.statistics, tuple(x[:examples] for x in step.batch), step.noise_key
-        return findings(_Loss(step.task.forward), step.params, given, step.layers, optimizer)
+        batch = jax.tree.map(lambda x: x[:kept] if x.shape[:1] == (size,) else x, step.batch)
+        return findings(step.loss, step.params, batch, step.layers, optimizer)
 
     ends = sorted({0, len(replay) - 1})
     run.folder.set_findings(run.member, {int(replay.steps[i]): at(replay[i]) for i in ends})
-
-
-@dataclasses.dataclass(frozen=True)
-class _Loss:
-    """Equal for all the runs of one net, so that they share the diagnosis's program."""
-
-    forward: Forward
-
-    def __call__(self, params: PyTree, given: tuple[Any, ...]) -> Scalar:
-        return self.forward.criterion.total(self.forward(params, *given)[0])

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import signal
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +13,9 @@ import jax
 from rich.filesize import decimal
 
 from research.config import SURFACE_OPTIONS, RunConfig, Scale
-from research.data import default_data_dir
 from research.errors import InputError
 from research.launching import reporting, terminal
+from research.launching.cache import programs_on_disk
 from research.launching.findings import store_findings
 from research.launching.studies import Overrides, StudyFile
 from research.report import Run, Runs, arms
@@ -31,10 +30,11 @@ Studies = Sequence[tuple[StudyFile, list[RunConfig]]]
 INTERRUPTED = 130
 
 
-def dry_run(studies: Studies, workdir: Path, data_dir: Path | None) -> int:
+def dry_run(studies: Studies, overrides: Overrides, workdir: Path, data_dir: Path | None) -> int:
+    """Prints the runs that a launch would train, and their disk use. Returns the exit status."""
     sweep, planner = Sweep(workdir), Planner(data_dir)
     for study, configs in studies:
-        runs = planner.plan(configs)
+        runs = planner.plan(configs, overrides.of_optimizer)
         sweep.add(runs)
         rows = []
         # Arms are told apart by their configs, which planned runs have too.
@@ -58,11 +58,11 @@ def launch(
     data_dir: Path | None,
     shard_batch: bool,
 ) -> int:
+    """Plans, trains, probes, diagnoses and reports the studies. Returns the exit status."""
     hosts, planner = Hosts(workdir), Planner(data_dir)
-    _cache_compilations()
-    with contextlib.ExitStack() as held:
+    with programs_on_disk(), contextlib.ExitStack() as held:
         with hosts.together():
-            planned = [planner.plan(configs) for _, configs in studies]
+            planned = [planner.plan(configs, overrides.of_optimizer) for _, configs in studies]
             if hosts.leads:
                 held.enter_context(exclusive(workdir))
         with hosts.together() as plans:
@@ -78,7 +78,7 @@ def launch(
             raise InputError("The processes have different runs. Give all one command and data.")
         with hosts.together():
             if hosts.leads:
-                store.record_launch(workdir, entries)
+                sweep.record(entries)
         errors, stopped = _train(sweep, hosts, sum(map(len, planned)))
         if stopped:
             if errors:
@@ -87,7 +87,7 @@ def launch(
             return INTERRUPTED
         opened = {study.name: study for study, _ in studies}
         with hosts.together() as unprobed:
-            unprobed += _probe_afterwards(workdir, opened, probes, {}, planner, hosts)
+            unprobed += _probe_saved_steps(workdir, opened, probes, {}, planner, hosts)
         with hosts.together() as undiagnosed:  # Nobody asked for it, so it cannot fail a launch.
             undiagnosed += _diagnose(workdir, planner, hosts)
         with hosts.together() as unreported:
@@ -107,6 +107,8 @@ def _train(sweep: Sweep, hosts: Hosts, total: int) -> tuple[list[str], bool]:
         hosts.stopping_as_one(sweep.stopping),
         hosts.together() as outcomes,
     ):
+        if sweep.outdated:
+            print(f"{sweep.outdated} of these runs were trained by other code. Those stay apart.")
         print(f"Training {left} of {total} runs on {where} into {sweep.workdir}", flush=True)
         terminal.train_with_progress(sweep)
         errors = [terminal.print_error(job.path, job.error) for job in sweep.jobs if job.error]
@@ -118,16 +120,18 @@ def probe_stored(
     workdir: Path, overrides: Overrides, probes: Sequence[str], data_dir: Path | None
 ) -> int:
     """Probes the runs of the last launch, and draws its report again."""
-    _cache_compilations()
     options = {path: value for path, value in overrides.fixed.items() if path in SURFACE_OPTIONS}
     others = {path: value for path, value in overrides.fixed.items() if path not in options}
-    with reporting.reopened(workdir, Overrides(others, overrides.swept)) as opened:
+    with (
+        programs_on_disk(),
+        reporting.reopened(workdir, Overrides(others, overrides.swept)) as opened,
+    ):
         planner, hosts = Planner(data_dir), Hosts(workdir)
-        errors = _probe_afterwards(workdir, opened, probes, options, planner, hosts)
+        errors = _probe_saved_steps(workdir, opened, probes, options, planner, hosts)
         return int(bool(errors + reporting.report(workdir, opened, errors)))
 
 
-def _probe_afterwards(
+def _probe_saved_steps(
     workdir: Path,
     opened: Mapping[str, StudyFile],
     probes: Sequence[str],
@@ -169,14 +173,6 @@ def _diagnose(workdir: Path, planner: Planner, hosts: Hosts) -> list[str]:
     # On CPU, one compiles while the other traces. An accelerator has less memory to spare.
     with ThreadPoolExecutor(2 if jax.default_backend() == "cpu" else 1) as workers:
         return list(filter(None, workers.map(attempt, mine)))
-
-
-def _cache_compilations() -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(default_data_dir().parent / "programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        # An entry that is being written, or was cut short by a kill, is simply compiled again.
-        warnings.filterwarnings("ignore", "Error reading persistent compilation cache entry")
 
 
 @contextlib.contextmanager

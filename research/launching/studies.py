@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,6 +19,7 @@ _HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 
 
 def built_in() -> dict[str, Path]:
+    """The config files that come with the package, by name."""
     return {path.stem: path for path in sorted((_HOME / "configs").glob("*.py"))}
 
 
@@ -41,11 +42,14 @@ def find(config: str) -> Path:
 
 @dataclasses.dataclass(frozen=True)
 class StudyFile:
+    """A config file, once it has been run as a module."""
+
     path: Path
     module: ModuleType
 
     @property
     def name(self) -> str:
+        """The name of the file, and so of the study."""
         return self.path.stem
 
     @property
@@ -54,6 +58,7 @@ class StudyFile:
         return self.name if self.path.parent == _HOME / "configs" else str(self.path)
 
     def runs(self, scale: Scale) -> list[RunConfig]:
+        """The configs that the file lists for a scale."""
         runs = getattr(self.module, "runs", None)
         with blamed_on(self.path.name):
             configs = list(runs(scale)) if callable(runs) else []
@@ -73,7 +78,7 @@ class StudyFile:
         namesake = self.path.parent.parent / "analysis" / self.path.name
         if hasattr(self.module, "study") or not namesake.is_file():
             return getattr(self.module, "study", None)
-        return getattr(_import(namesake), "study", None)
+        return getattr(run_file(namesake), "study", None)
 
 
 def open_studies(config: str) -> list[StudyFile]:
@@ -83,7 +88,7 @@ def open_studies(config: str) -> list[StudyFile]:
         # As for a script, it may import its neighbours; and those of its `configs` folder.
         folders = path.parents[: 2 if path.parent.name == "configs" else 1]
         sys.path[:] = dict.fromkeys([*map(str, folders), *sys.path])
-    study = StudyFile(path, _import(path))
+    study = StudyFile(path, run_file(path))
     names = getattr(study.module, "STUDIES", None)
     return [study] if names is None else [s for name in names for s in open_studies(name)]
 
@@ -101,7 +106,8 @@ def import_path_restored() -> Iterator[None]:
         sys.path[:] = before
 
 
-def _import(path: Path) -> ModuleType:
+def run_file(path: Path) -> ModuleType:
+    """Runs a config or an analysis file as a module."""
     module = ModuleType(f"_{path.parent.name}_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
@@ -120,6 +126,7 @@ class Overrides:
 
     @classmethod
     def parse(cls, sets: Sequence[str], sweeps: Sequence[str]) -> "Overrides":
+        """Reads the values of the two flags."""
         fixed = dict(_assignment("--set", text) for text in sets)
         swept: dict[str, list[str]] = {}
         for path, values in (_assignment("--sweep", text) for text in sweeps):
@@ -128,7 +135,13 @@ class Overrides:
             swept[path] = _split(path, values)
         return cls(fixed, swept)
 
+    @property
+    def of_optimizer(self) -> list[str]:
+        """The optimizer's fields that are set, most of which only some optimizers read."""
+        return [path for path in self.fixed if path.startswith("optimizer.")]
+
     def describe(self) -> list[str]:
+        """The flags, as they would be typed."""
         sweeps = [f"--sweep {path}={','.join(values)}" for path, values in self.swept.items()]
         return [f"--set {path}={value}" for path, value in self.fixed.items()] + sweeps
 
@@ -141,17 +154,7 @@ class Overrides:
         check_run_count(len(bases) * math.prod(map(len, self.swept.values())))
         points = itertools.product(*self.swept.values())
         grid = [dict(zip(self.swept, point, strict=True)) for point in points]
-        runs = _distinct(base.set(point) for base in bases for point in grid)
-        for path, (is_read, fix) in _READ_ONLY_IF.items():
-            if path in {*self.fixed, *self.swept} and not any(map(is_read, runs)):
-                raise InputError(f"{path} would change nothing in these runs. Also --set {fix}.")
-        return runs
-
-
-_READ_ONLY_IF: dict[str, tuple[Callable[[RunConfig], bool], str]] = {
-    "optimizer.momentum": (lambda run: run.optimizer.name != "sgd", "optimizer.name=momentum"),
-    "optimizer.drops": (lambda run: run.optimizer.schedule != "constant", "schedule=step"),
-}
+        return _distinct(base.set(point) for base in bases for point in grid)
 
 
 def _merged(configs: Iterable[RunConfig]) -> list[RunConfig]:

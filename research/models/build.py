@@ -1,4 +1,4 @@
-"""The built-in networks as pure functions, and their initial weights."""
+"""The builder of the built-in networks, which draws their initial weights."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -7,101 +7,70 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, PyTree
+from jax import Array
 
 from research.config import ModelConfig
-from research.models.architecture import LayerSpec
-from research.models.initializers import INITIALIZERS
-from research.models.network import Network, Tap, untapped
-
-
-class BuiltIn:
-    def __init__(self, specs: Mapping[str, LayerSpec]) -> None:
-        self.specs, self.layers = specs, list(specs)
-        self.parameters = sum(spec.parameters for spec in specs.values())
-        # In one example's forward pass.
-        self.multiplications = sum(spec.parameters * spec.positions for spec in specs.values())
-
-    def init(self, model: ModelConfig, key: Array, inputs: Callable[[], Array]) -> tuple[Any, Any]:
-        """The parameters, and the norms' running statistics."""
-        network = build_network(model, self.specs, key, inputs)
-        return _variables(network, nnx.Param), _variables(network, nnx.BatchStat)
-
-    def apply(
-        self,
-        params: PyTree,
-        statistics: PyTree,
-        x: Array,
-        key: Array | None = None,
-        tap: Tap = untapped,
-    ) -> tuple[Array, PyTree]:
-        """The outputs and the new statistics: in training mode given a key, else in evaluation."""
-        # A copy, or a probe's pass would write the run's running statistics.
-        network = nnx.merge(self._graph, params, statistics, copy=True)
-        return network(x, key, tap), _variables(network, nnx.BatchStat)
-
-    @functools.cached_property
-    def _graph(self) -> nnx.GraphDef:
-        kernels = {
-            name: jax.ShapeDtypeStruct((*spec.kernel_shape[:-1], spec.width), jnp.float32)
-            for name, spec in self.specs.items()
-        }
-        abstract = nnx.eval_shape(lambda kernels: Network(self.specs, kernels), kernels)
-        return nnx.split(abstract, nnx.Param, nnx.BatchStat)[0]
-
-
-def _variables(network: Network, kind: type[nnx.Variable]) -> PyTree:
-    return nnx.to_pure_dict(nnx.state(network, kind))
+from research.errors import InputError, lookup
+from research.models.architecture import LayerSpec, layer_specs
+from research.models.initializers import INITIALIZERS, Initializer
+from research.models.network import Network
 
 
 def build_network(
-    model: ModelConfig, specs: Mapping[str, LayerSpec], key: Array, inputs: Callable[[], Array]
+    config: ModelConfig,
+    input_shape: tuple[int, ...],
+    outputs: int | None,
+    rngs: nnx.Rngs,
+    example_batch: Callable[[], Any],
+    **options: Any,
 ) -> Network:
-    """Each layer and piece has its own key, so that arms share draws wherever shapes allow.
-
-    `inputs()` gives a batch, and is only called for an initializer that is fitted to data.
-    """
-    chosen = {name: INITIALIZERS[model.layer_init.get(name, model.init)] for name in specs}
-    kernels = {
-        name: _draw(chosen[name].draw, spec.kernel_shape, spec.pieces, key, depth, model.init_scale)
-        for depth, (name, spec) in enumerate(specs.items())
-    }
-    if any(initializer.fit for initializer in chosen.values()):
-        fits = tuple(initializer.fit for initializer in chosen.values())
-        kernels = _fit(tuple(specs.items()), fits, kernels, inputs(), model.init_scale)
+    """The MLP or conv net that `config` describes. It is registered as a user's model is."""
+    if options:
+        raise InputError("model.options are for a model of your own. Also set model.name.")
+    if outputs is None:
+        raise InputError("The built-in nets need labelled data. Name your own in model.name.")
+    specs = layer_specs(config, input_shape, outputs)
+    for name in config.layer_init:
+        lookup("layer in model.layer_init", name, specs)
+    chosen = [INITIALIZERS[config.layer_init.get(name, config.init)] for name in specs]
+    kernels = _draw_kernels(specs, chosen, rngs.default.key[...], config.init_scale)
+    if any(initializer.fit for initializer in chosen):
+        kernels = _fit_kernels(specs, chosen, kernels, example_batch()[0], config.init_scale)
     return Network(specs, kernels)
 
 
-# Compiled layer by layer, so that the many layers of one shape share a program, and unoptimized,
-# since optimizing a random draw takes seconds.
-@functools.partial(
-    jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_backend_optimization_level": 0}
-)
-def _draw(
-    draw: Callable[..., Array],
-    shape: tuple[int, ...],
-    pieces: int,
-    key: Array,
-    depth: int,
-    scale: float,
-) -> Array:
-    keys = [jax.random.fold_in(jax.random.fold_in(key, depth), piece) for piece in range(pieces)]
-    return scale * jnp.concatenate([draw(key, shape) for key in keys], axis=-1)
+def _draw_kernels(
+    specs: Mapping[str, LayerSpec], chosen: list[Initializer], key: Array, scale: float
+) -> dict[str, Array]:
+    """Each layer and piece has its own key, so that arms share draws wherever shapes allow."""
+
+    def draw(initializer: Initializer, shape: tuple[int, ...], pieces: int, depth: Array) -> Array:
+        keys = [jax.random.fold_in(jax.random.fold_in(key, depth), i) for i in range(pieces)]
+        return scale * jnp.concatenate([initializer.draw(key, shape) for key in keys], axis=-1)
+
+    # Like layers are drawn together, since each draw takes long to compile.
+    alike: dict[Any, dict[str, int]] = {}
+    for depth, (name, spec) in enumerate(specs.items()):
+        alike.setdefault((chosen[depth], spec.kernel_shape, spec.pieces), {})[name] = depth
+    kernels = {}
+    for kind, depths in alike.items():
+        drawn = jax.vmap(functools.partial(draw, *kind))(jnp.array([*depths.values()]))
+        kernels.update(zip(depths, drawn, strict=True))
+    return kernels
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _fit(
-    specs: tuple[tuple[str, LayerSpec], ...],
-    fits: tuple[Callable[[Array, Array], Array] | None, ...],
+def _fit_kernels(
+    specs: Mapping[str, LayerSpec],
+    chosen: list[Initializer],
     kernels: Mapping[str, Array],
     x: Array,
     scale: float,
 ) -> dict[str, Array]:
     # Without dropout, so that the fit is to the signal; norms use the batch, as in training.
-    network = Network({name: spec._replace(dropout=0.0) for name, spec in specs}, kernels)
+    network = Network({name: spec._replace(dropout=0.0) for name, spec in specs.items()}, kernels)
     x = network.arrange(x)
-    for depth, (layer, fit) in enumerate(zip(network.layers, fits, strict=True)):
-        if fit:
-            layer.kernel[...] = scale * fit(layer.kernel[...], layer.affine(x))
+    for depth, (layer, initializer) in enumerate(zip(network.layers, chosen, strict=True)):
+        if initializer.fit:
+            layer.kernel[...] = scale * initializer.fit(layer.kernel[...], layer.affine(x))
         x = layer(x, jax.random.key(depth))
-    return {layer.name: layer.kernel[...] for layer in network.layers}
+    return {name: getattr(network, name).kernel[...] for name in specs}

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import initializers
 
-from research.registry import Registry
-
 
 class Initializer(NamedTuple):
+    """An entry of `INITIALIZERS`."""
+
     draw: Callable[[Array, tuple[int, ...]], Array]  # (key, shape) -> kernel
     # (kernel, the layer's output on a batch) -> a better kernel; applied from the input on.
     fit: Callable[[Array, Array], Array] | None = None
@@ -24,19 +24,17 @@ def unit_variance(kernel: Array, output: Array) -> Array:
     return kernel / jnp.where(spread > 0, spread, 1)
 
 
-INITIALIZERS = Registry(
-    {
-        "zeros": Initializer(initializers.zeros),
-        "constant": Initializer(initializers.ones),
-        "uniform": Initializer(lambda key, shape: jax.random.uniform(key, shape, minval=-1)),
-        "normal": Initializer(jax.random.normal),
-        "glorot": Initializer(initializers.glorot_uniform()),
-        # JAX's he_normal and lecun_normal are truncated, which the papers' are not.
-        "he": Initializer(initializers.variance_scaling(2, "fan_in", "normal")),
-        "lecun": Initializer(initializers.variance_scaling(1, "fan_in", "normal")),
-        "fan_in_uniform": Initializer(initializers.lecun_uniform()),
-        "orthogonal": Initializer(initializers.orthogonal()),
-        "scaled_orthogonal": Initializer(initializers.orthogonal(math.sqrt(2))),
-        "lsuv": Initializer(initializers.orthogonal(), fit=unit_variance),
-    }
-)
+INITIALIZERS = {
+    "zeros": Initializer(initializers.zeros),
+    "constant": Initializer(initializers.ones),
+    "uniform": Initializer(lambda key, shape: jax.random.uniform(key, shape, minval=-1)),
+    "normal": Initializer(jax.random.normal),
+    "glorot": Initializer(initializers.glorot_uniform()),
+    # JAX's he_normal and lecun_normal are truncated, which the papers' are not.
+    "he": Initializer(initializers.variance_scaling(2, "fan_in", "normal")),
+    "lecun": Initializer(initializers.variance_scaling(1, "fan_in", "normal")),
+    "fan_in_uniform": Initializer(initializers.lecun_uniform()),
+    "orthogonal": Initializer(initializers.orthogonal()),
+    "scaled_orthogonal": Initializer(initializers.orthogonal(math.sqrt(2))),
+    "lsuv": Initializer(initializers.orthogonal(), fit=unit_variance),
+}

@@ -1,6 +1,6 @@
 """The one network class: MLPs, deep linear networks and conv nets differ only in their layers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +17,12 @@ from research.models.norms import NORMS, normalize
 STATISTICS_MOMENTUM = 0.9
 HALVING = (2, 2, 1, 1)  # The window and the stride of a pooling.
 
-Tap = Callable[[str, str, Array], Array]
-"""Sees, and may replace, a value inside the net: `tap(layer, point, value) -> value`.
-
-The points are "affine", "normalized" (before any noise) and "preactivation".
-"""
-
-
-def untapped(layer: str, point: str, value: Array) -> Array:
-    return value
-
 
 class Layer(nnx.Module):
     """Maps are (height, width, example, channel), and dense values (example, unit)."""
 
-    def __init__(self, name: str, spec: LayerSpec, kernel: Array) -> None:
-        self.name, self.spec = name, spec
+    def __init__(self, spec: LayerSpec, kernel: Array) -> None:
+        self.spec = spec
         self.kernel = nnx.Param(kernel)
         zeros, ones = (jnp.full(kernel.shape[-1], value, kernel.dtype) for value in (0, 1))
         norm = NORMS[spec.norm]
@@ -43,13 +33,14 @@ class Layer(nnx.Module):
         elif spec.bias:
             self.bias = nnx.Param(zeros)
 
-    def __call__(self, x: Array, key: Array | None, tap: Tap = untapped) -> Array:
+    def __call__(self, x: Array, key: Array | None) -> Array:
+        """The layer's output: in training mode given a noise key, else in evaluation mode."""
         dropout_key, noise_key = (None, None) if key is None else jax.random.split(key)
-        y = tap(self.name, "affine", self.affine(dropout(x, self.spec.dropout, dropout_key)))
-        y = tap(self.name, "normalized", self._normalize(y, training=key is not None))
+        y = self.affine(dropout(x, self.spec.dropout, dropout_key))
+        y = self._normalize(y, training=key is not None)
         if NORMS[self.spec.norm].noisy:
             y = add_noise(y, noise_key)
-        y = ACTIVATIONS[self.spec.activation](tap(self.name, "preactivation", y), self.spec.pieces)
+        y = ACTIVATIONS[self.spec.activation](y, self.spec.pieces)
         if self.spec.pool == "global":
             return y.max((0, 1), keepdims=True)
         if self.spec.pool == "half":
@@ -57,6 +48,7 @@ class Layer(nnx.Module):
         return y
 
     def affine(self, x: Array) -> Array:
+        """The product with the kernel, plus any bias."""
         kernel = self.kernel[...]
         if kernel.ndim == 4:
             y = plain_convolution(x, kernel)
@@ -78,20 +70,24 @@ class Layer(nnx.Module):
 
 
 class Network(nnx.Module):
+    """The layers in order, named `layer_1`, `layer_2` and so on."""
+
     def __init__(self, specs: Mapping[str, LayerSpec], kernels: Mapping[str, Array]) -> None:
         self.names = tuple(specs)
+        self.noise_key = nnx.data(None)  # Training sets it at each step. None means evaluation.
         for name, spec in specs.items():
-            setattr(self, name, Layer(name, spec, kernels[name]))
+            setattr(self, name, Layer(spec, kernels[name]))
 
     @property
     def layers(self) -> list[Layer]:
+        """From the input to the output."""
         return [getattr(self, name) for name in self.names]
 
-    def __call__(self, x: Array, key: Array | None = None, tap: Tap = untapped) -> Array:
-        """Outputs for a batch: in training mode given a noise key, else in evaluation mode."""
-        x = self.arrange(x)
+    def __call__(self, x: Array) -> Array:
+        """The outputs for a batch."""
+        x, key = self.arrange(x), self.noise_key
         for depth, layer in enumerate(self.layers):
-            x = layer(x, None if key is None else jax.random.fold_in(key, depth), tap)
+            x = layer(x, None if key is None else jax.random.fold_in(key, depth))
         return x
 
     def arrange(self, x: Array) -> Array:

@@ -9,8 +9,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from research.registry import Registry
-
 EPSILON = 1e-5
 
 Axes = tuple[int, ...]
@@ -61,18 +59,16 @@ def _root(squared_spread: Array) -> Array:
     return jnp.sqrt(squared_spread + EPSILON)
 
 
-NORMS = Registry(
-    {
-        "none": Norm(None),
-        "batch": Norm(standard_moments),
-        "noisy_batch": Norm(standard_moments, noisy=True),
-        "noise": Norm(None, noisy=True),
-        "l1": Norm(l1_moments),
-        "l2": Norm(l2_moments),
-        "linf": Norm(linf_moments),
-        "layer": Norm(standard_moments, per_example=True),
-    }
-)
+NORMS = {
+    "none": Norm(None),
+    "batch": Norm(standard_moments),
+    "noisy_batch": Norm(standard_moments, noisy=True),
+    "noise": Norm(None, noisy=True),
+    "l1": Norm(l1_moments),
+    "l2": Norm(l2_moments),
+    "linf": Norm(linf_moments),
+    "layer": Norm(standard_moments, per_example=True),
+}
 
 
 def normalize(

@@ -1,144 +1,82 @@
-"""The user's own models: an NNX module, a Linen module, or parameters with a function."""
+"""The registry of models, and how a launch gives any of them its mode and its noise."""
 
-import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
+from jax.tree_util import Partial
 from jaxtyping import Array, PyTree
 
-from research.config import ModelConfig
-from research.errors import InputError, check_call
-from research.models.network import Tap, untapped
-from research.registry import Registry
-from research.tracing.layers import layer_groups, leaf_paths
+from research.errors import customary
+from research.models.build import build_network
+from research.objective import Parts, path_name, take_apart
 
-# Each is `build(config, input_shape, outputs, rngs, **options)`, with `config` a `ModelConfig`.
-MODELS: Registry[Callable[..., Any]] = Registry({})
-_CALL = (
-    "It is called as build(config, input_shape, outputs, rngs, **options), so register, say, "
-    "lambda config, input_shape, outputs, rngs: MyNet(outputs, rngs=rngs)."
-)
+MODELS: dict[str, Callable[..., Any]] = {"": build_network}
+"""Each is `build(config, input_shape, outputs, rngs, **options)`, with `config` a `ModelConfig`.
+
+It returns an NNX module, an unbound Linen module, a pair `(params, apply)`, or just parameters.
+"""
 
 
-class OwnModel:
-    """Gives a user's model the `init` and `apply` of a built-in one."""
+def trainable(built: Any, key: Array, use: Callable[[Any, dict[str, Any]], Any]) -> Parts:
+    """What a builder returned, as its arrays and a function that makes the model of a step.
 
-    def __init__(self, model: ModelConfig, input_shape: tuple[int, ...], outputs: int) -> None:
-        self.config = _Watched(model)
-        builder = MODELS[model.name]
-        self._build = functools.partial(builder, self.config, input_shape, outputs, **model.options)
-        check_call(self._build, _CALL, None)
-        self._example, key = jnp.zeros((2, *input_shape)), jax.random.key(0)
-        # Not under jit: the model may close over arrays that its builder makes.
-        self._call, *arrays = self._take_apart(key)
-        params, statistics, x = jax.eval_shape(lambda *given: given, *arrays, self._example)
-        found = jax.eval_shape(self.apply, params, statistics, x)[0]
-        if getattr(found, "shape", None) != (2, outputs):
-            raise InputError(
-                f"For 2 examples it must return one array of shape (2, {outputs}), "
-                f"but returned {jax.tree.map(jnp.shape, found)}."
-            )
-        paths = leaf_paths(params)
-        if not paths:
-            raise InputError("It has no parameters to train.")
+    That function is `rebuild(params, state, key, training)`. It gives the model, and the keywords
+    to call it with. All the model's noise follows from the key, so a probe sees the step's own.
 
-        def outputs_of(params: PyTree) -> Array:
-            state, inputs = jax.tree.map(jnp.zeros_like, (statistics, x))
-            return self._call(params, state, inputs, key)[0]
-
-        groups = layer_groups(outputs_of, params)
-        self.layers = {name: [paths[leaf] for leaf in leaves] for name, leaves in groups.items()}
-        self.parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
-        self.multiplications = self.parameters  # At least.
-
-    def init(self, _: ModelConfig, key: Array, inputs: Callable[[], Array]) -> tuple[Any, Any]:
-        return self._take_apart(key)[1:]
-
-    def apply(
-        self,
-        params: PyTree,
-        statistics: PyTree,
-        x: Array,
-        key: Array | None = None,
-        tap: Tap = untapped,
-    ) -> tuple[Array, PyTree]:
-        return self._call(params, statistics, x, key)
-
-    def _take_apart(self, key: Array) -> tuple[Callable[..., Any], PyTree, PyTree]:
-        """A function of (params, statistics, x, key), and its first two arguments."""
-        model = self._build(nnx.Rngs(key))
-        if isinstance(model, nnx.Module):
-            graph, *states = nnx.split(model, nnx.Param, nnx.RngState, ...)
-            params, streams, statistics = states
-            shapes = jax.eval_shape(nnx.to_pure_dict, streams)
-            call = functools.partial(_call_nnx, graph, shapes)
-            return call, nnx.to_pure_dict(params), nnx.to_pure_dict(statistics)
-        if isinstance(model, linen.Module):
-            init = jax.jit(lambda key, x: model.init(key, x, **_mode(model.__call__, key)))
-            variables = linen.meta.unbox(init(key, self._example))
-            return functools.partial(_call_linen, model), variables.pop("params", {}), variables
-        if isinstance(model, tuple) and len(model) == 2 and callable(model[1]):
-            return functools.partial(_call_function, model[1]), model[0], {}
-        raise InputError(
-            f"Its builder returned {type(model).__name__}. Return an NNX module, a Linen module, "
-            "or a pair of parameters and a function apply(params, x)."
-        )
+    Args:
+      built: The builder's result.
+      key: Draws a Linen module's parameters.
+      use: `use(model, keywords)` calls the model as training will. Linen makes its parameters so.
+    """
+    if isinstance(built, tuple) and len(built) == 2 and callable(built[1]):
+        return Parts(built[0], {}, Partial(functools.partial(_function, built[1])))
+    if isinstance(built, linen.Module):
+        init = linen.init(lambda module: use(module, mode_keywords(module, True)), built)
+        params, state, rebuild = take_apart(linen.meta.unbox(jax.jit(init)(key)))
+        return Parts(params, state, Partial(functools.partial(_linen, built, rebuild)))
+    params, state, rebuild = take_apart(built)
+    streams = {}
+    if isinstance(built, nnx.Module):
+        found = jax.tree.leaves_with_path(nnx.state(built, nnx.RngState))
+        streams = {path_name(keys): jax.typeof(state.pop(path_name(keys))) for keys, _ in found}
+    return Parts(params, state, Partial(functools.partial(_nnx, rebuild, streams)))
 
 
-def _call_nnx(
-    graph: nnx.GraphDef, streams: PyTree, params: PyTree, statistics: PyTree, x: Array, key: Any
-) -> tuple[Array, PyTree]:
-    # Every stream starts afresh from the step's key, so that a probe sees the step's own noise.
-    rngs = nnx.Rngs(jax.random.key(0) if key is None else key)
-
-    def fresh(leaf: jax.ShapeDtypeStruct) -> Array:
-        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        return jax.random.split(rngs(), leaf.shape) if is_key else jnp.zeros_like(leaf)
-
-    model = nnx.merge(graph, params, jax.tree.map(fresh, streams), statistics, copy=True)
-    model.eval() if key is None else model.train()
-    outputs = model(x, **_mode(model.__call__, key, rngs=rngs))
-    kept = nnx.split(model, nnx.Param, nnx.RngState, (nnx.Intermediate, nnx.Perturbation), ...)
-    return outputs, nnx.to_pure_dict(kept[-1])
-
-
-def _call_linen(
-    module: linen.Module, params: PyTree, statistics: PyTree, x: Array, key: Any
-) -> tuple[Array, PyTree]:
-    # Linen draws from the "params" stream for any that it is not given.
-    rngs = {"params": jax.random.key(0) if key is None else key}
-    variables, mode = {"params": params, **statistics}, _mode(module.__call__, key)
-    return module.apply(variables, x, rngs=rngs, mutable=list(statistics), **mode)
-
-
-def _call_function(
-    apply: Callable[..., Array], params: PyTree, statistics: PyTree, x: Array, key: Any
-) -> tuple[Array, PyTree]:
-    return apply(params, x, **_mode(apply, key, key=key)), statistics
-
-
-def _mode(call: Callable[..., Any], key: Any, /, **offered: Any) -> dict[str, Any]:
-    """Whichever of the customary arguments `call` takes. A key means training."""
-    training = key is not None
+def mode_keywords(function: Any, training: bool, /, **offered: Any) -> dict[str, Any]:
+    """Whichever of the customary arguments for the mode a function or a model takes."""
     offered |= dict.fromkeys(("train", "training", "is_training"), training)
     offered |= dict.fromkeys(("deterministic", "use_running_average"), not training)
-    return {name: offered[name] for name in inspect.signature(call).parameters if name in offered}
+    return customary(function, **offered) if callable(function) else {}
 
 
-@dataclasses.dataclass(eq=False)
-class _Watched:
-    """A config that notes which fields are read, so that setting another can be refused."""
+def _function(apply: Any, params: PyTree, _: PyTree, key: Array, training: bool) -> Any:
+    keywords = mode_keywords(apply, training, key=key if training else None)
+    return functools.partial(apply, params), keywords
 
-    config: ModelConfig
-    read: set[str] = dataclasses.field(default_factory=lambda: {"name", "options"})
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # Looked up by copy, before there is a config.
-            raise AttributeError(name)
-        self.read.add(name)
-        return getattr(self.config, name)
+def _linen(
+    module: linen.Module, rebuild: Any, params: PyTree, state: PyTree, key: Array, training: bool
+) -> Any:
+    variables = rebuild(params, state)
+    # Linen draws from the "params" stream for any that it is not given.
+    bound = module.bind(variables, rngs={"params": key}, mutable=[*variables.keys() - {"params"}])
+    return bound, mode_keywords(module, training)
+
+
+def _nnx(
+    rebuild: Any, streams: dict[str, Any], params: PyTree, state: PyTree, key: Array, training: bool
+) -> Any:
+    rngs = nnx.Rngs(key)
+
+    def fresh(like: Any) -> Array:
+        is_key = jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)
+        return jax.random.split(rngs(), like.shape) if is_key else jnp.zeros(like.shape, like.dtype)
+
+    model = rebuild(params, state | {path: fresh(like) for path, like in streams.items()})
+    if isinstance(model, nnx.Module):
+        model.train(noise_key=key) if training else model.eval(noise_key=None)
+    return model, mode_keywords(model, training, rngs=rngs)

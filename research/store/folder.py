@@ -24,13 +24,13 @@ from research.errors import InputError
 from research.store.reader import open_array
 from research.store.records import OPTIMIZER, WEIGHTS, Track
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "run.json"
 
 
-def identity(config: RunConfig, data_digest: str, code_digest: str) -> str:
-    """Equal for two runs exactly when one can stand for the other."""
-    text = json.dumps([config.flat(), data_digest, code_digest], sort_keys=True)
+def identity(config: RunConfig, data_digest: str) -> str:
+    """Equal for two runs exactly when they have the same config and data."""
+    text = json.dumps([config.flat(), data_digest], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -113,9 +113,9 @@ class Folder:
         return cls(path, manifest)
 
     def identities(self) -> list[str]:
+        """The `identity` of each member."""
         # Not stored, so that a field added in a later release does not orphan old runs.
-        data, code = self.manifest["data"]["digest"], self.manifest["code_digest"]
-        return [identity(config, data, code) for config in self.configs]
+        return [identity(config, self.manifest["data"]["digest"]) for config in self.configs]
 
     def append(
         self, tracks: Mapping[str, Track], state: Mapping[str, np.ndarray], **progress: Any

@@ -27,10 +27,11 @@ class DataFacts(NamedTuple):
     name: str  # The data set's name.
     digest: str  # A hash of its content.
     credit: str  # Whom to cite for it.
-    examples: int  # The number trained on; 0 for a recorded loop, whose data is not known.
+    examples: int  # The number trained on; 0 for a recorded loop and for generated data.
     input_shape: list[int]  # The shape of one example.
     class_frequencies: list[float] | None  # Each class's share; None for regression.
-    chance_loss: float  # Of the best answer that ignores the input, or a recorded loop's start.
+    # The loss of the best answer that ignores the input, or a recorded loop's start, or None.
+    chance_loss: float | None
     constant_inputs: list[int]  # Flat positions that are 0 in every example, unscaled.
 
 
@@ -105,8 +106,24 @@ class Run:
 
     @property
     def converged(self) -> bool:
-        """Whether the loss ended finite, and more than 2% below that of guessing."""
-        return self.final_loss < self.data.chance_loss - CHANCE_MARGIN * abs(self.data.chance_loss)
+        """Whether the loss ended finite, and more than 2% below that of guessing.
+
+        Where the loss of guessing is not known, the run's own first loss takes its place.
+        """
+        baseline = self.data.chance_loss
+        baseline = float(self._read("train/loss")[1][0]) if baseline is None else baseline
+        return self.final_loss < baseline - CHANCE_MARGIN * abs(baseline)
+
+    @property
+    def code(self) -> set[str]:
+        """A name for each version of the code that is known to compute this run."""
+        manifest = self.folder.manifest
+        versions = [{**parts, "libraries": ""} for parts in manifest.get("code", [])]
+        names = {str(sorted(parts.items())) for parts in versions}
+        # Formats 1 and 2 told versions of the user's own parts apart, and a recorded loop has none.
+        if manifest["format"] < 3 or not names:
+            names.add(manifest.get("code_digest", "") if self.data.digest else "")
+        return names
 
     def final(self, name: str) -> float:
         """A scalar series' last value. Minibatch series are averaged over the last 5% of steps."""
@@ -210,4 +227,10 @@ def one_arm(runs: Runs) -> Runs:
     """The runs, if they differ only in their seed. Anything else must not be pooled."""
     if not runs or len(runs.by("seed")) < len(runs) or set(runs.varying()) - {"seed"}:
         raise MissingRuns(f"Expected seeds of one arm, but got {runs!r}.")
+    trained = [run for run in runs if run.folder.manifest["segments"]] or runs[:1]
+    if not set.intersection(*(run.code for run in trained)):
+        raise MissingRuns(
+            "These seeds were trained by different code, and are not pooled. Launch them together, "
+            "and read the result with research.load(workdir, latest=True)."
+        )
     return runs

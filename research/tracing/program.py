@@ -43,6 +43,11 @@ class Program:
     code: Code = dataclasses.field(metadata={"static": True})
     constants: Sequence[Any]  # The arrays that the function closed over.
 
+    @property
+    def shapes(self) -> PyTree:
+        """The shapes and types of its results."""
+        return self.code.results.unflatten(atom.aval for atom in self.code.jaxpr.outvars)
+
     def __call__(self, *arguments: PyTree) -> PyTree:
         """What the function returns for these arguments."""
         leaves = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *jax.tree.leaves(arguments))

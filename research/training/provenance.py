@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import hashlib
 import importlib.metadata
 import platform
 import subprocess
@@ -13,34 +12,23 @@ from typing import Any
 import research
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-NUMERICAL = (
-    "models/* probes/* convolution* data/batches hashing losses measurements objective optimizers "
-    "pooling programs step train"
-)
 
 
 def provenance(devices: Sequence[Any], from_step: int) -> dict[str, Any]:
+    """The record of one launch that trains a run from a step on."""
     return {
         "from_step": from_step,
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "device": devices[0].device_kind,
         "device_ids": [device.id for device in devices],
-        "versions": _versions(),
+        "versions": versions(),
         "commit": _commit(),
-        "source": source_digest(),
     }
 
 
 @functools.cache
-def source_digest() -> str:
-    """Of the package's own code that computes a run's numbers."""
-    package = Path(__file__).parent.parent
-    files = sorted(path for name in NUMERICAL.split() for path in package.glob(f"{name}.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-
-
-@functools.cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
+    """Of Python, this package, and the libraries that compute or store a run's numbers."""
     libraries = {name: importlib.metadata.version(name) for name in LIBRARIES}
     return {"dynamics-lab": research.__version__, "python": platform.python_version(), **libraries}
 

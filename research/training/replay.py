@@ -6,24 +6,36 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree, Scalar
 
 from research.config import RECORDED, SURFACE_OPTIONS, ProbeOptions, full_path
 from research.errors import InputError, lookup, unknown
 from research.measurements import PROBES
-from research.probes.surface import Surface, loss_surface
+from research.probes.surface import loss_surface
 from research.probes.trajectory_plane import trajectory_plane
-from research.registry import code_digest
-from research.store.records import Track
+from research.store.records import WEIGHTS, Track
 from research.store.runs import Run
 from research.store.trajectory import Trajectory
+from research.tracing.program import digest, trace
+from research.training.identity import computes_the_same
+from research.training.loops import batch_source
 from research.training.plan import Planner
-from research.training.programs import Programs, batch_source
-from research.training.step import DIRECTIONS, NOISE, Batch, Step
+from research.training.step import Step, view_step
+from research.training.task import DATA, DIRECTIONS, NOISE, stream
 from research.training.trainer import Trainer
 
-Results = dict[str, tuple[tuple[str, ...], Any]]  # Each result's axes and values.
+# The axes of each result of a summary.
+_AXES = {
+    "loss": ("row", "column"),
+    "x": ("column",),
+    "y": ("row",),
+    "explained": ("component",),
+    "path": ("state", "component"),
+    "path_loss": ("state",),
+    "path_step": ("state",),
+}
 
 
 class Replay(Sequence[Step]):
@@ -31,6 +43,11 @@ class Replay(Sequence[Step]):
 
     >>> step = research.replay(run)[-1]  # doctest: +SKIP
     >>> research.sharpness(step.loss, step.params, top_k=5)  # doctest: +SKIP
+
+    Attributes:
+      run: The stored run.
+      task: What it trained.
+      steps: The number of each saved step.
     """
 
     def __init__(self, run: Run, planner: Planner) -> None:
@@ -39,17 +56,12 @@ class Replay(Sequence[Step]):
                 f"{run.path.name} was recorded from your own loop, whose model and batches are "
                 "not stored. Give the probe to the recorder, or call it on run.weights."
             )
-        planned, stored = planner.plan_one(run.config), run.folder.manifest
-        # Format 1 digested the user's code in another way, which cannot be compared.
-        same_code = stored["format"] == 1 or stored["code_digest"] == planned.code_digest
-        if not same_code or run.data.digest != planned.source.dataset.digest:
-            raise InputError(
-                f"The data, or your own code, has changed since {run.path.name} was trained. "
-                "Put it back, or train again."
-            )
-        self.run, self.task = run, planned.task
-        splits = planned.source.splits(jax.local_devices()[0])
-        self._trainer = Trainer([run.config], Programs(self.task), *splits)
+        # A probe that training took need not be registered now.
+        config = run.config.set(probes={n: k for n, k in run.config.probes.items() if n in PROBES})
+        self.run, self._programs = run, planner.plan_one(config).programs
+        self.task = self._programs.task
+        self._check_code()
+        self._trainer = Trainer([config], self._programs, jax.local_devices()[0])
         names = run.folder.state_tracks
         self._saved = {name: Trajectory(run.folder, name, run.member, run.step) for name in names}
         self.steps = self._saved[names[0]].steps if names else np.zeros(0, int)
@@ -66,12 +78,26 @@ class Replay(Sequence[Step]):
             return [self[i] for i in range(len(self))[index]]
         trainer = self._go_to(index)
         state, feed = jax.tree.map(lambda x: x[0], (trainer.state, trainer.feed()))
-        batch_at = batch_source(self.task, feed, trainer.train, trainer.step)
-        return Step(self.task, feed.member, state, trainer.step, batch_at)
+        batch_at = batch_source(trainer.options, feed, trainer.batch, trainer.train, trainer.step)
+        batches = [batch_at(trainer.step), batch_at(trainer.step + 1)]
+        return view_step(self.run.config, self.task, feed.settings, state, trainer.step, batches)
 
-    def examples(self, count: int) -> Batch:
-        """The first training examples, scaled and not augmented."""
-        return self.task.batch(self._trainer.train, slice(count))
+    def examples(self, count: int) -> PyTree:
+        """The first training examples, scaled and not augmented, or a draw of generated data."""
+        if self.task.source.dataset.draw:
+            return self.task.source.draw(stream(0, DATA), count, self.run.step)
+        return self.task.source.batch(self._trainer.train, slice(count))
+
+    def loss(self, training: bool) -> Callable[[PyTree, PyTree], Scalar]:
+        """`loss(params, batch)` for one example, with the last statistics and fixed noise."""
+        key = stream(self.run.config.seed, NOISE)
+        statistics = {path: self._saved[WEIGHTS + path][-1] for path in self.task.shapes[1]}
+
+        def loss(params: PyTree, batch: PyTree) -> Scalar:
+            value = self.task.loss(params, statistics, batch, key, training)[0]
+            return value / len(jax.tree.leaves(batch)[0]) if self.task.criterion.summed else value
+
+        return loss
 
     def probe(self, name: str, **options: Any) -> None:
         """Stores a probe's series at the saved steps where training did not take it.
@@ -79,17 +105,30 @@ class Replay(Sequence[Step]):
         `options` may set `surface_points` and `surface_examples`. A second call does nothing,
         unless they or the probe's code have changed; its results then replace the first's.
         """
-        part = lookup("probe", name, ALL_PROBES)
-        folder, member = self.run.folder, self.run.member
+        lookup("probe", name, ALL_PROBES)
         for path in map(full_path, options):
             if path not in SURFACE_OPTIONS:
                 raise unknown("option of a stored run's probe", path, SURFACE_OPTIONS)
-        chosen = self.run.config.set(options).probe_options
-        is_users = name in PROBES and PROBES.is_users(name)
-        stamp = code_digest(part) if is_users else repr(chosen) if name in SUMMARIES else ""
-        if folder.stamp(name, member) != stamp and len(self):
-            tracks = self._summarize(name, chosen) if name in SUMMARIES else self._each_step(name)
-            folder.set_for_member(name, member, stamp, tracks)
+        if name in self.run.config.probes:
+            self._check_code(name)
+        if name in SUMMARIES and self.run.status == "finished":
+            self._summarize(name, self.run.config.set(options).probe_options)
+        elif name in PROBES and len(self):
+            self._store(name, digest(self._programs.probe(name)), lambda: self._each_step(name))
+
+    def _check_code(self, *probes: str) -> None:
+        folder, data = self.run.folder, self.task.source.dataset
+        if self.run.data.digest != data.digest or (
+            folder.manifest["segments"] and not computes_the_same(folder, self._programs, probes)
+        ):
+            raise InputError(
+                f"The data, or what the code computes, has changed since {self.run.path.name} was "
+                "trained. Put it back, or train again."
+            )
+
+    def _store(self, name: str, stamp: str, measure: Callable[[], dict[str, Track]]) -> None:
+        if self.run.folder.stamp(name, self.run.member) != stamp:
+            self.run.folder.set_for_member(name, self.run.member, stamp, measure())
 
     def _each_step(self, name: str) -> dict[str, Track]:
         folder = self.run.folder
@@ -100,15 +139,21 @@ class Replay(Sequence[Step]):
             self._go_to(index).probe(name)
         return self._trainer.collect().tracks()
 
-    def _summarize(self, name: str, options: ProbeOptions) -> dict[str, Track]:
-        if self.run.status != "finished":
-            return {}
+    def _summarize(self, name: str, options: ProbeOptions) -> None:
+        def measure() -> dict[str, Track]:
+            results = SUMMARIES[name](self, _Parameters(self), options).items()
+            return {
+                f"{name}/{key}": Track(
+                    self.steps[-1:], np.asarray(x)[None, None], _AXES.get(key, ())
+                )
+                for key, x in results
+            }
+
         with jax.default_matmul_precision(self.run.config.train.precision):
-            results = SUMMARIES[name](self, options)
-        return {
-            f"{name}/{key}": Track(self.steps[-1:], np.asarray(values)[None, None], dims)
-            for key, (dims, values) in results.items()
-        }
+            # Its trace on two states stands for its code, and for the options.
+            ends = [_Parameters(self)[index] for index in (0, -1)]
+            traced = trace(lambda: SUMMARIES[name](self, ends, options), derivatives=False)
+            self._store(name, traced.code.digest, measure)
 
     def _go_to(self, index: int) -> Trainer:
         arrays = {name: saved[index][None] for name, saved in self._saved.items()}
@@ -117,55 +162,46 @@ class Replay(Sequence[Step]):
 
 
 def replay(run: Run, data_dir: str | os.PathLike[str] | None = None) -> Replay:
+    """Opens a stored run as the sequence of its saved steps. Its code and data must be at hand."""
     return Replay(run, Planner(data_dir))
 
 
-def surface(replay: Replay, options: ProbeOptions) -> Results:
+def surface(replay: Replay, states: Sequence[PyTree], options: ProbeOptions) -> dict[str, Any]:
     """A random plane through the last weights, in evaluation mode."""
-    last, model = replay[-1], replay.run.config.model
+    task = replay.task
+    # Dense layers are fastest on all examples at once, and feature maps in the cache.
+    is_dense = task.multiplications <= task.batch_size * task.parameters
     found = loss_surface(
-        replay.task.evaluation_loss(last.state.statistics),
-        last.params,
-        last.member.key(DIRECTIONS),
+        replay.loss(training=False),
+        states[-1],
+        stream(replay.run.config.seed, DIRECTIONS),
         batch=replay.examples(options.surface_examples),
-        chunk_size=replay.task.batch_size if model.conv or model.name else None,
+        chunk_size=None if is_dense and task.criterion.by_example else task.batch_size,
         points=options.surface_points,
     )
-    return _grid(found)
+    return found._asdict()
 
 
-def trajectory(replay: Replay, options: ProbeOptions) -> Results:
+def trajectory(replay: Replay, states: Sequence[PyTree], options: ProbeOptions) -> dict[str, Any]:
     """The plane of the saved weights' principal components, in training mode.
 
     Running statistics belong to one state, and would be wrong elsewhere on the plane.
     """
-    last = replay[-1]
-
-    def loss(params: PyTree, batch: Batch) -> Scalar:
-        key = last.member.key(NOISE)
-        return replay.task.forward(params, last.state.statistics, batch, key)[0].mean()
-
     found = trajectory_plane(
-        loss,
-        _Parameters(replay),
+        replay.loss(training=True),
+        states,
         batch=replay.examples(options.surface_examples),
         chunk_size=replay.task.batch_size,
         points=max(3, options.surface_points // 2 | 1),
-        loss_every=-(-len(replay) // 100),
+        loss_every=-(-len(states) // 100),
     )
-    shown = np.asarray(found.path_index)
     return {
-        **_grid(found.surface),
-        "explained": (("component",), found.explained),
-        "path": (("state", "component"), found.path[shown]),
-        "path_loss": (("state",), found.path_loss),
-        "path_step": (("state",), replay.steps[shown]),
+        **found.surface._asdict(),
+        "explained": found.explained,
+        "path": found.path[found.path_index],
+        "path_loss": found.path_loss,
+        "path_step": jnp.asarray(replay.steps)[found.path_index],
     }
-
-
-def _grid(found: Surface) -> Results:
-    axes = {"x": (("column",), found.x), "y": (("row",), found.y)}
-    return {"loss": (("row", "column"), found.loss), "masked": ((), found.masked), **axes}
 
 
 class _Parameters(Sequence[Any]):
@@ -179,9 +215,6 @@ class _Parameters(Sequence[Any]):
         return self._replay[index].params
 
 
-# Probes of a whole run, which can only be taken afterwards. They are stored at its last step.
-SUMMARIES: dict[str, Callable[[Replay, ProbeOptions], Results]] = {
-    "surface": surface,
-    "trajectory": trajectory,
-}
+# Probes of a whole run, which can only be taken once it is stored. They are kept at its last step.
+SUMMARIES = {"surface": surface, "trajectory": trajectory}
 ALL_PROBES = ChainMap[str, Any](SUMMARIES, PROBES)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import math
 import os
 import queue
@@ -25,28 +24,27 @@ from research.store import workdir as store
 from research.store.folder import MANIFEST, Folder, exclusive
 from research.store.runs import Runs
 from research.store.writer import Writer
-from research.training.parts import users_parts
+from research.training.identity import computes_the_same, digests
 from research.training.plan import PlannedRun, Planner
-from research.training.programs import Programs
 from research.training.provenance import provenance
 from research.training.trainer import Trainer
 
-MOST_MEMBERS = 64  # Seeds of a tiny net that train as one.
+MAX_SEEDS_TOGETHER = 64  # Of a tiny net, which train as one.
 # On CPU, two smaller runs at once hide each other's compilation and serial stretches.
-MOST_PARAMETERS_SIDE_BY_SIDE = 5 * 10**6
+MAX_PARAMETERS_SIDE_BY_SIDE = 5 * 10**6
 
-Place = tuple[str, int]  # A folder's name, and a member of it.
+Place = tuple[str, int]  # A folder's name, and a run's position in it.
 
 
 @dataclasses.dataclass(eq=False)
 class Job:
     """One folder's worth of training."""
 
-    run: PlannedRun  # Any of its members.
-    configs: list[RunConfig]
-    path: Path
-    step: int = 0
-    error: Exception | None = None
+    run: PlannedRun  # Any of its runs.
+    configs: list[RunConfig]  # Those of all its runs, which differ only in their seed.
+    path: Path  # Its folder.
+    step: int = 0  # How far it has come.
+    error: Exception | None = None  # What it raised.
 
     def work(self, start: int, stop: int | None = None) -> float:
         """In multiplications. A step also has a fixed cost, which is all that a tiny net pays."""
@@ -55,20 +53,26 @@ class Job:
 
 
 class Sweep:
+    """The jobs that a work directory needs.
+
+    Attributes:
+      jobs: What is left to train.
+      stopping: Set it, and every job saves and returns.
+      outdated: How many of those runs are stored already, by code that computed something else.
+    """
+
     def __init__(self, workdir: Path, shard_batch: bool = False) -> None:
         """Runs spread over the local devices or, with `shard_batch`, each batch does."""
         self.workdir = workdir
         self._mesh = Mesh(jax.local_devices(), ("batch",)) if shard_batch else None
         self.jobs: list[Job] = []
-        self.stopping = threading.Event()  # Set it, and every job saves and returns.
-        folders = {folder.path.name: folder for folder in store.folders(workdir, to_resume=True)}
-        self._unfinished = {name: f for name, f in folders.items() if not f.manifest["done"]}
-        self._places = {
-            identity: (name, member)
-            for name, folder in folders.items()
-            for member, identity in enumerate(folder.identities())
-        }
-        self._programs: dict[Any, dict[Any, Programs]] = {}
+        self.stopping, self.outdated = threading.Event(), 0
+        self._stored: dict[str, list[Folder]] = {}
+        for folder in store.folders(workdir, to_resume=True):
+            for identity in folder.identities():
+                self._stored.setdefault(identity, []).append(folder)
+        self._places: dict[str, Place] = {}
+        self._matched: dict[Folder, PlannedRun | None] = {}
 
     def add(self, runs: Sequence[PlannedRun]) -> list[Place]:
         """Queues whichever of `runs` are not done, and says where each is or will be stored."""
@@ -76,18 +80,34 @@ class Sweep:
         for run in runs:
             if run.config.train.precision != "float32" and jax.default_backend() == "cpu":
                 raise InputError("A CPU has only float32. Leave train.precision at that.")
-            if run.identity not in self._places:
-                arm = _key(run.config.set(seed=0)) if run.task.is_tiny else run.identity
+            stored = self._stored.get(run.identity, ())
+            if run.identity not in self._places and not any(self._take_up(f, run) for f in stored):
+                arm = run.programs if run.task.is_tiny else run.identity
                 arms.setdefault(arm, {})[run.identity] = run
-            elif folder := self._unfinished.pop(self._places[run.identity][0], None):
-                step = folder.manifest["step"]
-                self.jobs.append(Job(run, folder.configs, folder.path, step))
+                self.outdated += bool(stored)
         named = [path for path in varying(run.config for run in runs) if path != "seed"]
         for by_identity in arms.values():
             seeds = list(by_identity.values())
-            for start in range(0, len(seeds), MOST_MEMBERS):
-                self._add_job(seeds[start : start + MOST_MEMBERS], named)
+            for start in range(0, len(seeds), MAX_SEEDS_TOGETHER):
+                self._add_job(seeds[start : start + MAX_SEEDS_TOGETHER], named)
         return [self._places[run.identity] for run in runs]
+
+    def record(self, studies: Sequence[store.Launched]) -> None:
+        """Writes down the launch, and that today's code computes the stored runs that it uses."""
+        store.record_launch(self.workdir, studies)
+        for folder, run in self._matched.items():
+            if run and folder.manifest["segments"]:
+                _record_code(folder, run)
+
+    def _take_up(self, folder: Folder, run: PlannedRun) -> bool:
+        """Uses a folder that has the run's config and data, if it also has the run's code."""
+        if folder not in self._matched:
+            self._matched[folder] = run if _has_code_of(folder, run) else None
+            if self._matched[folder] and not folder.manifest["done"]:
+                self.jobs.append(Job(run, folder.configs, folder.path, folder.manifest["step"]))
+        if self._matched[folder]:
+            self._places[run.identity] = folder.path.name, folder.identities().index(run.identity)
+        return bool(self._matched[folder])
 
     def _add_job(self, members: list[PlannedRun], named: list[str]) -> None:
         first = members[0]
@@ -96,13 +116,14 @@ class Sweep:
         seeds = f"seed{first.config.seed}" if len(members) == 1 else f"{len(members)}seeds"
         name = re.sub(r"[^A-Za-z0-9_.]+", "-", "-".join([*words, seeds])).strip("-.")
         path = self.workdir / f"{name}-{first.identity[:10]}"
-        # A damaged folder is left for its owner to look at.
+        # The folder of other code stays, and a damaged one is left for its owner to look at.
         while (path / MANIFEST).exists() or any(path.glob("segment_*")):
             path = path.with_name(f"{path.name}_")
         self.jobs.append(Job(first, [member.config for member in members], path))
         self._places |= {member.identity: (path.name, i) for i, member in enumerate(members)}
 
     def check_room(self) -> None:
+        """Refuses jobs whose saved weights cannot fit on the disk."""
         # Equal units compress more than a hundredfold.
         jobs = [job for job in self.jobs if not job.run.stays_symmetric]
         needed, free = disk_bytes(jobs), shutil.disk_usage(self.workdir).free
@@ -120,8 +141,6 @@ class Sweep:
         waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
         for job in self.jobs:
             waiting.put(job)
-        keys = {job: _programs_key(job.run, len(job.configs)) for job in self.jobs}
-        last_users = {key: job for job, key in keys.items()}
 
         def work(device: Any) -> None:
             while not self.stopping.is_set():
@@ -136,8 +155,6 @@ class Sweep:
                     job.error = error
                     if is_out_of_room(error):
                         self.stopping.set()
-                if last_users[keys[job]] is job and not waiting.empty():
-                    self._programs.pop(keys[job], None)  # Or memory would grow with the arms.
                 finished(job)
 
         devices = self._devices()
@@ -148,12 +165,6 @@ class Sweep:
                 self.stopping.set()
                 raise
 
-    def trainer(self, run: PlannedRun, configs: Sequence[RunConfig], device: Any) -> Trainer:
-        task = dataclasses.replace(run.task, config=_what_compiles(run), mesh=self._mesh)
-        by_device = self._programs.setdefault(_programs_key(run, len(configs)), {})
-        programs = by_device.setdefault(device, Programs(task))
-        return Trainer(configs, programs, *run.source.splits(programs.placement or device))
-
     def _devices(self) -> list[Any]:
         """One entry for each job that trains at a time."""
         devices = jax.local_devices()
@@ -161,7 +172,7 @@ class Sweep:
             return devices[:1]
         largest = max((job.run.task.parameters for job in self.jobs), default=0)
         shared = jax.default_backend() == "cpu" and len(devices) == 1 and (os.cpu_count() or 1) > 1
-        return devices * (2 if shared and largest <= MOST_PARAMETERS_SIDE_BY_SIDE else 1)
+        return devices * (2 if shared and largest <= MAX_PARAMETERS_SIDE_BY_SIDE else 1)
 
     def _attempt(self, job: Job, device: Any) -> None:
         job.path.mkdir(exist_ok=True)
@@ -177,7 +188,8 @@ class Sweep:
                 raise
 
     def _train(self, job: Job, folder: Folder, device: Any) -> None:
-        trainer = self.trainer(job.run, job.configs, device)
+        trainer = Trainer(job.configs, job.run.programs, self._mesh or device)
+        _record_code(folder, job.run)
         if folder.manifest["checkpoint"]:
             trainer.restore(folder.manifest["step"], folder.restore(list(trainer.checkpoint())))
             trainer.diverged_at = list(folder.manifest["diverged_at"])
@@ -205,11 +217,26 @@ def disk_bytes(jobs: Sequence[Job]) -> int:
 
 
 def _open_or_create(job: Job) -> Folder:
-    if (job.path / MANIFEST).exists():
-        return Folder(job.path)
-    run = job.run
-    facts = {"data": run.facts._asdict(), "layers": list(run.task.net.layers)}
-    return Folder.create(job.path, job.configs, code_digest=run.code_digest, **facts)
+    if (job.path / MANIFEST).exists() and (folder := Folder(job.path)).manifest["segments"]:
+        return folder
+    facts = {"data": job.run.facts._asdict(), "layers": list(job.run.task.layers)}
+    return Folder.create(job.path, job.configs, **facts)
+
+
+def _has_code_of(folder: Folder, run: PlannedRun) -> bool:
+    if not folder.manifest["segments"]:
+        return True  # Nothing was saved, so it starts afresh.
+    try:
+        digests(run.programs, run.config.probes)
+    except Exception:  # It is raised again in training, and a new folder keeps the error.
+        return False
+    return computes_the_same(folder, run.programs, run.config.probes)
+
+
+def _record_code(folder: Folder, run: PlannedRun) -> None:
+    known, now = folder.manifest.get("code", []), digests(run.programs, run.config.probes)
+    if now not in known:
+        folder.update(code=[*known, now])
 
 
 def run_sweep(
@@ -227,30 +254,9 @@ def run_sweep(
         sweep = Sweep(path, shard_batch)
         launched = store.Launched(path.name, None, sweep.add(planned), "custom", [], [])
         sweep.check_room()
-        store.record_launch(path, [launched])
+        sweep.record([launched])
         sweep.train()
         for job in sweep.jobs:
             if job.error:
                 raise job.error
         return store.launched_runs(path)[0][1]
-
-
-def _key(config: RunConfig) -> str:
-    return json.dumps(config.flat())
-
-
-def _programs_key(run: PlannedRun, members: int) -> tuple[Any, ...]:
-    return _key(_what_compiles(run)), run.task.net, run.task.batch_size, run.source, members
-
-
-def _what_compiles(run: PlannedRun) -> RunConfig:
-    """The run's config, with every field that its programs never read put back to its default."""
-    config = run.config
-    # The user's own probes, optimizers and schedules may read anything.
-    if any(path.startswith(("probes", "optimizer")) for path, _ in users_parts(config)):
-        return config.set(seed=0)
-    unread = ["seed", "tag", "learning_rate", "init", "init_scale", "layer_init", "probes"]
-    unread += ["log_every", "eval_every", "weights_every", "checkpoint_every"]
-    unread += ["steps"] * (config.optimizer.schedule == "constant")
-    default = RunConfig()
-    return config.set({path: default.get(path) for path in unread})

@@ -1,7 +1,7 @@
 """Trains the seeds of one arm in chunks of steps, and measures between chunks. No files here."""
 
 import collections
-import dataclasses
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,55 +9,73 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from research.config import RunConfig
-from research.data.batches import Split, batch_indices
 from research.measurements import PROBES
 from research.store.records import OPTIMIZER, WEIGHTS, Records
 from research.tracing.layers import leaf_paths
-from research.training.programs import BLOCK, TRACED_STEPS, Feed, Programs
-from research.training.step import Member, State
+from research.training import loops
+from research.training.loops import BLOCK, Feed
+from research.training.programs import Programs
+from research.training.step import Settings, State
 
 CHUNK_SECONDS = 4.0  # Long enough to hide the cost of a call, short enough to answer Ctrl-C.
-MOST_TRACED_BYTES = 2**22
-INIT_EXAMPLES = 256  # For initializers that are fitted to data.
+# Where every state is saved, a call keeps so many of them, if each is no larger than this.
+KEPT_STATES, MAX_KEPT_BYTES = 24, 2**22
 
 
 class Trainer:
-    """`configs` differ only in their seed. Iterate over `chunks()` to train."""
+    """Trains `configs`, which differ only in their seed. Iterate over `chunks()` to train.
 
-    def __init__(
-        self, configs: Sequence[RunConfig], programs: Programs, train: Split, test: Split | None
-    ) -> None:
-        self.config, self.programs = configs[0], programs
-        self.train, self.test = train, test
-        self.step = 0  # Everything before it is trained and measured.
-        self.done = False
+    Attributes:
+      state: That of every seed, stacked on a first axis.
+      names: The name under which each leaf of the state is stored.
+      step: Everything before this step is trained and measured.
+      done: Whether the last step is measured, or every seed has diverged.
+      diverged_at: For each seed, the first step whose loss was not finite.
+    """
+
+    def __init__(self, configs: Sequence[RunConfig], programs: Programs, where: Any) -> None:
+        """`where` is a device, or a mesh of devices that share each batch."""
+        self.config, self.programs, task = configs[0], programs, programs.task
+        mesh = where if isinstance(where, Mesh) else None
+        self._placement = NamedSharding(mesh, PartitionSpec()) if mesh else where
+        self.train, self.test = task.source.on(self._placement)
+        self.step, self.done = 0, False
         self.diverged_at: list[int | None] = [None] * len(configs)
         self._records = Records()
         self._unread: collections.deque[tuple[int, int, PyTree, State | None]] = collections.deque()
         self._feed: tuple[int, Feed] | None = None
         self._seeds = [config.seed for config in configs]
         rates = [config.optimizer.learning_rate for config in configs]
-        self._members = Member(*self._put((np.array(self._seeds, np.uint32), np.array(rates))))
+        self._settings = Settings(np.array(self._seeds, np.uint32), np.array(rates))
         self.state = self._initial_state()
-        self._names = _state_names(self.state)
-        # A small state is kept inside the loop, where a call a step would cost more than the step.
-        is_small = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state)) <= MOST_TRACED_BYTES
-        self._traces = is_small and self.config.train.weights_every == 1
+        self.names = _state_names(self.state)
         self.memory = {name: self._blank() for name in self.config.probes if PROBES[name].remembers}
+        self.batch = self._put(programs.batch)
+        self.options = loops.Options(
+            mesh,
+            tiny_on_cpu=task.is_tiny and jax.default_backend() == "cpu",
+            same_batch=task.batch_size == self.train.size and not self.config.data.augment,
+        )
+        # A small state is kept inside the loop, where a call a step would cost more than the step.
+        is_small = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state)) <= MAX_KEPT_BYTES
+        self._kept = KEPT_STATES if is_small and self.config.train.weights_every == 1 else 0
 
-    def chunks(self) -> Iterator[None]:
+    def chunks(self, until: float = math.inf) -> Iterator[None]:
         """Yields after each chunk, when `collect` and `checkpoint` describe the same step."""
         steps, length = self.config.train.steps, 1
-        advance = self.programs.advance_traced if self._traces else self.programs.advance
-        while not self.done:
+        options = self.options._replace(kept_states=self._kept)
+        programs = self._put(self.programs.update), self.batch, self.train
+        while not self.done and self.step < until:
             began, start = time.perf_counter(), self.step
             self._measure()
-            stop = min(start + length, self._next_stop())
+            stop = int(min(start + length, self._next_stop(), until))
             # The last step's metrics are wanted, and its update is not.
-            state, metrics, states = advance(self.state, self.feed(), self.train, start, stop)
+            own = self.state, self.feed()
+            state, metrics, states = loops.advance(options, own, *programs, start, stop)
             self._unread.append((start, stop, metrics, states))
             if start < steps:
                 self.state, self.step = state, stop
@@ -70,6 +88,7 @@ class Trainer:
 
     @property
     def collected_bytes(self) -> int:
+        """The size of what `collect` would return."""
         return self._records.nbytes
 
     def collect(self) -> Records:
@@ -79,7 +98,8 @@ class Trainer:
         return records
 
     def checkpoint(self) -> dict[str, Any]:
-        names = self._names + [f"memory/{path}" for path in leaf_paths(self.memory)]
+        """Every array that training needs in order to go on, by name."""
+        names = self.names + [f"memory/{path}" for path in leaf_paths(self.memory)]
         return dict(zip(names, jax.tree.leaves((self.state, self.memory)), strict=True))
 
     def restore(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
@@ -87,14 +107,15 @@ class Trainer:
         leaves = self._put([arrays.get(name, now) for name, now in self.checkpoint().items()])
         structure = jax.tree.structure((self.state, self.memory))
         self.state, self.memory = jax.tree.unflatten(structure, leaves)
-        self.step = step
+        self.step, self.done = step, False
 
     def probe(self, name: str) -> None:
         """Records one probe at the current step."""
         if PROBES[name].remembers and name not in self.memory:
             self.memory[name] = self._blank()
-        arguments = self.state, self.feed(), self.memory.get(name), self.train, self.step
-        found = self.programs.probes[name](*arguments)
+        own = self.state, self.feed(), self.memory.get(name)
+        programs = self._put(self.programs.probe(name)), self.batch, self.train
+        found = loops.measure(self.options, own, *programs, self.step)
         if PROBES[name].remembers:
             self.memory[name] = found.pop("memory")
         for key, value in found.items():
@@ -102,38 +123,24 @@ class Trainer:
             self._records.add(f"{name}/{key}", self.step, value, dims)
 
     def feed(self) -> Feed:
+        """Each seed's settings, and its examples for the block that holds the current step."""
         block = self.step // BLOCK
         if self._feed is None or self._feed[0] != block:
-            examples, size = len(self.train.x), self.config.train.batch_size
-            rows: Any = None
-            if size is not None and size < examples:
-                steps = range(block * BLOCK, (block + 1) * BLOCK + 1)
-                rows = np.stack(
-                    [batch_indices(seed, steps, examples, size) for seed in self._seeds]
-                )
-            self._feed = block, self._put(Feed(self._members, rows))
+            steps = range(block * BLOCK, (block + 1) * BLOCK + 1)
+            rows = _stack([self.programs.task.rows(seed, steps) for seed in self._seeds])
+            self._feed = block, self._put(Feed(self._settings, rows))
         return self._feed[1]
 
     def _put(self, arrays: PyTree) -> PyTree:
-        return jax.device_put(arrays, self.programs.placement)
+        return jax.device_put(arrays, self._placement)
 
     def _blank(self) -> PyTree:
         return self._put(jax.tree.map(jnp.zeros_like, self.state.params))
 
     def _initial_state(self) -> State:
-        own = dataclasses.replace(self.programs.task, config=self.config, mesh=None)
-
-        def of_seed(seed: int) -> State:
-            def inputs() -> jax.Array:
-                examples = len(self.train.x)
-                rows = batch_indices(seed, range(1), examples, min(examples, INIT_EXAMPLES))[0]
-                return own.batch(self.train, jnp.asarray(rows))[0]
-
-            return own.initial_state(Member(jnp.uint32(seed), jnp.zeros(())), inputs)
-
-        with jax.default_matmul_precision("highest"):
-            states = [of_seed(seed) for seed in self._seeds]
-        return self._put(jax.tree.map(lambda *leaves: np.stack(leaves), *states))
+        starts = [self.programs.task.init(seed, self.train) for seed in self._seeds]
+        states = [State(*start, self.programs.optimizer.init(start[0])) for start in starts]
+        return self._put(_stack(states))
 
     def _measure(self) -> None:
         train = self.config.train
@@ -142,9 +149,11 @@ class Trainer:
                 self.probe(name)
         found: dict[str, Any] = {}
         if self.test is not None and self._due(train.cadence(train.eval_every)):
-            found |= self.programs.evaluate(self.state, self.test)
-        if self._due(train.cadence(train.weights_every)) and not self._traces:
-            found |= zip(self._names, jax.tree.leaves(self.state), strict=True)
+            program = self._put(self.programs.evaluate)
+            metrics = loops.evaluate(self.options, self.state, program, self.test)
+            found |= {f"test/{name}": value for name, value in metrics.items()}
+        if self._due(train.cadence(train.weights_every)) and not self._kept:
+            found |= zip(self.names, jax.tree.leaves(self.state), strict=True)
         for name, value in found.items():
             self._records.add(name, self.step, value)
 
@@ -153,7 +162,7 @@ class Trainer:
 
     def _next_stop(self) -> int:
         train = self.config.train
-        weights_every = TRACED_STEPS if self._traces else train.weights_every
+        weights_every = self._kept or train.weights_every
         own = map(train.cadence, (train.eval_every, weights_every, train.checkpoint_every))
         cadences = (BLOCK, *own, *self.config.probes.values())
         stops = [self.step + every - self.step % every for every in cadences if every]
@@ -167,13 +176,17 @@ class Trainer:
             values = {name: np.asarray(block)[:, : len(steps)].T for name, block in metrics.items()}
             logged = (steps % train.log_every == 0) | (steps == train.steps)
             for name, block in values.items():
-                self._records.add(name, steps[logged], block[logged])
-            for name, block in zip(self._names, jax.tree.leaves(states), strict=False):
+                self._records.add(f"train/{name}", steps[logged], block[logged])
+            for name, block in zip(self.names, jax.tree.leaves(states), strict=False):
                 self._records.add(name, steps, np.asarray(block)[:, : len(steps)].swapaxes(0, 1))
-            broken = ~np.isfinite(values["train/loss"])
+            broken = ~np.isfinite(values["loss"])
             for member in np.flatnonzero(broken.any(0)):
                 if self.diverged_at[member] is None:
                     self.diverged_at[member] = start + int(broken[:, member].argmax())
+
+
+def _stack(trees: Sequence[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def _state_names(state: State) -> list[str]:

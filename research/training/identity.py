@@ -1,0 +1,109 @@
+"""Whether a stored run was trained by code that computes what today's code does.
+
+A folder keeps the digests of its traced programs. Equal digests mean the same computation. Other
+digests from the same libraries mean an edit. Where the libraries have changed too, or the folder
+is of format 1 or 2, a few stored steps are taken again, and agreement to rounding decides.
+"""
+
+import platform
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+
+from research import cpu
+from research.store.folder import Folder
+from research.store.records import OPTIMIZER, WEIGHTS, Track
+from research.store.trajectory import Trajectory
+from research.tracing.program import LOCAL, digest
+from research.training.loops import BLOCK
+from research.training.programs import Programs
+from research.training.provenance import versions
+from research.training.trainer import Trainer
+
+STRETCH = 5  # Steps that are taken again from a stored state. Training amplifies rounding.
+MAX_STRETCH = 200  # The same, where the loss was logged so rarely that it takes more to see one.
+ROUNDING = 2e-4  # Of a loss or a weight, as a share of its size.
+COARSE_ROUNDING = 0.02  # Of a probe or a count, which one unit's flip across a kink can move.
+
+
+def digests(programs: Programs, probes: Iterable[str]) -> dict[str, str]:
+    """Those of training and of each probe, with that of the libraries which traced them."""
+    task, train = programs.task, programs.task.source.train
+    found = {name: digest(programs.probe(name)) for name in probes}
+    guessing = f"{task.criterion.guessing or 0:.4g}"  # Its last digits depend on the machine.
+    on_host = task.rows(0, range(BLOCK)), train.mean, train.std, guessing
+    traced = task.initializer, programs.batch, programs.update, programs.evaluate
+    found["training"] = digest([*traced, *on_host])
+    libraries = [versions(), platform.machine(), jax.default_backend(), cpu.active_rewrites()]
+    found["libraries"] = digest(libraries)
+    return {part: LOCAL if text.startswith(LOCAL) else text for part, text in found.items()}
+
+
+def computes_the_same(folder: Folder, programs: Programs, probes: Iterable[str]) -> bool:
+    """Whether the folder's training, and these of its probes, are what the programs compute."""
+    now = digests(programs, probes := list(probes))
+    parts = [part for part, text in now.items() if part != "libraries" and text != LOCAL]
+    for stored in folder.manifest.get("code", []):
+        equal = all(stored.get(part) == now[part] for part in parts)
+        if equal and LOCAL not in now.values():
+            return True
+        if not equal and stored["libraries"] == now["libraries"]:
+            return False
+    return _reproduces(folder, programs, probes)
+
+
+def _reproduces(folder: Folder, programs: Programs, probes: list[str]) -> bool:
+    """Starts afresh, and again from a few stored states, and compares all that is measured."""
+    configs = [c.set(probes={name: c.probes[name] for name in probes}) for c in folder.configs]
+    trainer = Trainer(configs, programs, jax.local_devices()[0])
+    names, last = folder.state_tracks, folder.manifest["step"]
+    if set(names) != set(trainer.names):
+        return False
+    saved = {
+        name: [Trajectory(folder, name, i, last) for i in range(len(configs))] for name in names
+    }
+    steps = saved[names[0]][0].steps
+    stretch = int(np.clip(configs[0].train.log_every + 1, STRETCH, MAX_STRETCH))
+    for index in sorted({0, len(steps) // 2, max(len(steps) - 2, 0), len(steps) - 1}):
+        if index:
+            state = {name: np.stack([seed[index] for seed in saved[name]]) for name in names}
+            trainer.restore(int(steps[index]), state)
+        for _ in trainer.chunks(until=trainer.step + stretch):
+            pass
+        if not _agree(folder, trainer.collect().tracks()):
+            return False
+    return True
+
+
+def _agree(folder: Folder, tracks: dict[str, Track]) -> bool:
+    for name, (steps, values, _) in tracks.items():
+        if name not in folder.manifest["tracks"]:
+            continue
+        _, ours, theirs = np.intersect1d(
+            steps, folder.read_track(name, "steps"), return_indices=True
+        )
+        stored = folder.open_track(name, "values").oindex[theirs].read().result().astype(float)
+        again = values[ours].reshape(len(ours), values.shape[1], values[0, 0].size).astype(float)
+        if stored.shape != again.shape:
+            return False
+        prefix = name.partition("/")[0] + "/"
+        if prefix in (WEIGHTS, OPTIMIZER) or name.endswith(("train/loss", "test/loss")):
+            allowed = ROUNDING * _size(stored)
+            if (np.isfinite(stored) != np.isfinite(again)).any():
+                return False
+        else:  # A residual or a difference may be only the rounding of the probe's other results.
+            others = (t.values for key, t in tracks.items() if key.startswith(prefix))
+            largest = max(
+                (_size(x.ravel()).item() for x in others if x.dtype.kind == "f"), default=0
+            )
+            allowed = COARSE_ROUNDING * _size(stored) + 1e-3 * largest
+        with np.errstate(invalid="ignore"):
+            if (np.abs(stored - again) > allowed + 1e-7).any():
+                return False
+    return True
+
+
+def _size(values: np.ndarray) -> np.ndarray:
+    """The largest finite magnitude along the last axis."""
+    return np.abs(values).max(-1, where=np.isfinite(values), initial=0, keepdims=True)
