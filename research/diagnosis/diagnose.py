@@ -13,10 +13,7 @@ from research.diagnosis import gradient_rules, unit_rules
 from research.diagnosis.finding import Finding, listing
 from research.diagnosis.non_finite import non_finite
 from research.diagnosis.result import Diagnosis, rows
-from research.diagnosis.snapshot import (
-    Snapshot,
-    evaluator,
-)
+from research.diagnosis.snapshot import Snapshot, first_snapshot
 from research.diagnosis.trial import Optimizer, step_too_large, wake
 from research.errors import InputError
 from research.objective import Objective, pure
@@ -60,14 +57,12 @@ def diagnose(
     stepper = _optimizer(learning_rate, optimizer)
     objective = pure(loss_fn, model, batch)
     _check(objective, layers)
-    evaluate = evaluator(objective, layers, often=stepper is not None)
-    leaves, structure = jax.tree.flatten(objective.params)
     with np.errstate(all="ignore"):  # Overflows are what is being looked for.
-        first = evaluate([np.asarray(leaf) for leaf in leaves])
+        first = first_snapshot(objective, layers, often=stepper is not None)
         notes = _unseen(first)
         if not first.is_finite():
             return Diagnosis([non_finite(first, batch)], notes, first.loss, rows(first))
-        awake, woken = wake(first, evaluate)
+        awake, woken = wake(first)
         findings = _findings(first, awake)
         if woken:
             notes.append(
@@ -76,7 +71,7 @@ def diagnose(
                 "The table shows the model before that step."
             )
         if stepper is not None:
-            findings.append(step_too_large(first, evaluate, stepper, structure))
+            findings.append(step_too_large(first, stepper))
         return Diagnosis(list(filter(None, findings)), notes, first.loss, rows(first))
 
 

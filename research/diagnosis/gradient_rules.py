@@ -9,12 +9,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from research.diagnosis.finding import Finding, finding, listing
-from research.diagnosis.snapshot import (
-    CallStats,
-    Snapshot,
-    dot,
-    norm,
-)
+from research.diagnosis.snapshot import CallStats, Snapshot, dot, norm
 
 VANISHED = 1e-3  # A gradient below this share of the last layer's has vanished.
 FLAT_LOSS = 1e-6  # The last layer's own gradient has vanished below this share of the loss.

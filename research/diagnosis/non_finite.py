@@ -8,10 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from research.diagnosis.finding import Finding, finding
-from research.diagnosis.snapshot import (
-    Leaves,
-    Snapshot,
-)
+from research.diagnosis.snapshot import Leaves, Snapshot
 from research.tracing.layers import leaf_paths
 
 

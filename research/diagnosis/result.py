@@ -5,67 +5,38 @@ import functools
 import html
 import math
 import textwrap
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from research.diagnosis.finding import Finding
-from research.diagnosis.snapshot import (
-    Snapshot,
-    norm,
-)
+from research.diagnosis.snapshot import Snapshot, norm
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
 WIDTH = 100  # Of the printed text.
+# The table's columns that are not printed with three digits.
+FORMATS = {"units": ".0f", "distinct": ".0f", "dead": ".0%", "saturated": ".0%"}
+COLUMNS = ("weight_norm", "gradient_norm", "arriving", "mean", "std", *FORMATS)
 
 
-class Row(NamedTuple):
-    """One layer's line of the table. NaN means that a column does not apply to it.
+def rows(snapshot: Snapshot) -> dict[str, dict[str, float]]:
+    """Each layer's line of the table.
 
-    Attributes:
-        layer: The layer's name.
-        weight_norm: The norm of its parameters.
-        gradient_norm: The norm of their gradient.
-        arriving: The norm of the gradient at its output.
-        mean: The mean of that output.
-        std: Its standard deviation.
-        units: How many units there are.
-        distinct: How many of them differ in their incoming weights.
-        dead: The share of units that are off on every example.
-        saturated: The share of values at which the non-linearity is flat.
+    A layer that is called several times shows its last call, and its worst shares of stuck units.
     """
-
-    layer: str
-    weight_norm: float
-    gradient_norm: float
-    arriving: float = math.nan
-    mean: float = math.nan
-    std: float = math.nan
-    units: float = math.nan
-    distinct: float = math.nan
-    dead: float = math.nan
-    saturated: float = math.nan
-
-
-def rows(snapshot: Snapshot) -> tuple[Row, ...]:
-    """A layer with several outputs shows its last, and its worst shares of stuck units."""
-
-    def row(name: str, leaves: Sequence[int]) -> Row:
-        weights = norm(snapshot.leaves[leaf] for leaf in leaves)
-        gradients = norm(snapshot.gradients[leaf] for leaf in leaves)
-        own = [call for call in snapshot.calls if call.layer == name]
-        if not own:
-            return Row(name, weights, gradients)
-        last = own[-1]
-        dead, saturated = np.fmax.reduce([(call.dead, call.saturated) for call in own]).tolist()
-        outputs = last.arriving, last.mean, last.std, last.units, last.distinct
-        return Row(name, weights, gradients, *outputs, dead, saturated)
-
-    return tuple(row(name, leaves) for name, leaves in snapshot.layout.layers.items())
+    found = {}
+    for name, leaves in snapshot.layout.layers.items():
+        found[name] = row = {
+            "weight_norm": norm(snapshot.leaves[leaf] for leaf in leaves),
+            "gradient_norm": norm(snapshot.gradients[leaf] for leaf in leaves),
+        }
+        if own := [call for call in snapshot.calls if call.layer == name]:
+            row |= {column: getattr(own[-1], column) for column in COLUMNS[2:]}
+            row["dead"], row["saturated"] = np.fmax.reduce([(c.dead, c.saturated) for c in own])
+    return found
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -76,20 +47,20 @@ class Diagnosis:
         findings: At most one of each kind, with causes before their effects.
         notes: What was not checked, or was checked only after a step.
         loss: The loss on the batch.
-        rows: The lines of `table`.
+        rows: The lines of `table`, by layer. The later columns are explained in `CallStats`.
     """
 
     findings: list[Finding]
     notes: list[str]
     loss: float
-    rows: tuple[Row, ...]
+    rows: dict[str, dict[str, float]]
 
     @functools.cached_property
     def table(self) -> "pd.DataFrame":
         """A row for each layer, from the input to the output. NaN is "does not apply"."""
         import pandas as pd
 
-        return pd.DataFrame(self.rows).set_index("layer")
+        return pd.DataFrame(self.rows.values(), pd.Index(self.rows, name="layer"), COLUMNS)
 
     def plot(self) -> "Figure":
         """Gradients, outputs and stuck units against depth, with the layers at fault shaded."""
@@ -120,16 +91,12 @@ class Diagnosis:
         return f"Loss {self.loss:.4g}. {count or 'No'} finding{'s' * (count != 1)}."
 
     def _cells(self) -> "pd.DataFrame":
-        formats = {"units": ".0f", "distinct": ".0f", "dead": ".0%", "saturated": ".0%"}
+        def cell(row: dict[str, float], column: str) -> str:
+            absent = column not in row or (column in FORMATS and math.isnan(row[column]))
+            return "-" if absent else format(row[column], FORMATS.get(column, ".3g"))
 
-        def cell(value: float, row: Row, column: str) -> str:
-            absent = column in formats or (math.isnan(row.units) and not column.endswith("norm"))
-            return "-" if math.isnan(value) and absent else f"{value:{formats.get(column, '.3g')}}"
-
-        cells: Any = self.table.astype(object).rename_axis(None)
-        for i, row in enumerate(self.rows):
-            cells.iloc[i] = [cell(getattr(row, column), row, column) for column in cells.columns]
-        return cells
+        cells: Any = self.table.rename_axis(None)
+        return cells.assign(**{c: [cell(row, c) for row in self.rows.values()] for c in cells})
 
 
 def _wrapped(text: str, indent: str = "") -> str:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from research.objective import Objective
 from research.probes.units import count_distinct_units, dead_and_saturated
@@ -71,15 +72,21 @@ class Snapshot:
 
     Attributes:
         leaves: The parameters.
+        structure: The tree that they form.
         paths: Their names.
         gradients: Their gradients.
         loss: The value of the loss.
         layout: Which parameters form each layer, and how they meet the data.
     """
 
-    def __init__(self, leaves: Leaves, paths: Sequence[str], captured: Capture) -> None:
-        loss, self.gradients, self._calls, self.layout = jax.tree.map(np.asarray, captured)
-        self.leaves, self.paths, self.loss = leaves, paths, float(loss)
+    def __init__(self, program: Callable[[PyTree], Capture], params: PyTree) -> None:
+        loss, self.gradients, self._calls, self.layout = jax.tree.map(np.asarray, program(params))
+        self.leaves, self.structure = jax.tree.flatten(jax.tree.map(np.asarray, params))
+        self._program, self.paths, self.loss = program, leaf_paths(params), float(loss)
+
+    def at(self, leaves: Leaves) -> "Snapshot":
+        """The same net and batch, with other parameters."""
+        return Snapshot(self._program, jax.tree.unflatten(self.structure, leaves))
 
     @functools.cached_property
     def calls(self) -> list[CallStats]:
@@ -113,21 +120,15 @@ class Snapshot:
         return found
 
 
-Evaluate = Callable[[Leaves], Snapshot]
-
-
-def evaluator(objective: Objective, layers: Layers | None, often: bool) -> Evaluate:
-    """The function that takes a snapshot at any weights. `often` says that many will be taken."""
+def first_snapshot(objective: Objective, layers: Layers | None, often: bool) -> Snapshot:
+    """The net as it was given. `often` says that many more snapshots will be taken."""
     loss, params, batch = objective
-    structure, paths = jax.tree.structure(params), leaf_paths(params)
     groups, options = named_groups(params, layers), dict(quick_options())
     results = jax.tree.leaves(_capture.eval_shape(loss, groups, params, batch))
     if often and sum(array.size for array in results) > WORTH_OPTIMIZING:
         options.pop(LEVEL, None)
     program = jax.jit(_capture, static_argnums=(0, 1), compiler_options=options)
-    return lambda leaves: Snapshot(
-        leaves, paths, program(loss, groups, jax.tree.unflatten(structure, leaves), batch)
-    )
+    return Snapshot(lambda params: program(loss, groups, params, batch), params)
 
 
 @jax.jit(static_argnums=(0, 1))

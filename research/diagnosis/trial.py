@@ -10,7 +10,7 @@ import optax
 
 from research.diagnosis.finding import Finding, finding
 from research.diagnosis.gradient_rules import FITTED
-from research.diagnosis.snapshot import Evaluate, Leaves, Snapshot, dot, norm, quick_options
+from research.diagnosis.snapshot import Leaves, Snapshot, dot, norm, quick_options
 
 Optimizer: TypeAlias = float | optax.GradientTransformation
 """A number is the rate of plain gradient descent."""
@@ -24,7 +24,7 @@ WAKING_GAIN = 0.1  # The size of a woken kernel, relative to a usual initial one
 MAX_WAKINGS = 8
 
 
-def wake(first: Snapshot, evaluate: Evaluate) -> tuple[Snapshot, list[int]]:
+def wake(first: Snapshot) -> tuple[Snapshot, list[int]]:
     """The net after its all-zero weights have taken a small step, and the leaves that took one.
 
     A zero last layer or branch scale blocks the gradient for one step only, which is no fault.
@@ -42,17 +42,15 @@ def wake(first: Snapshot, evaluate: Evaluate) -> tuple[Snapshot, list[int]]:
             direction = gradients[leaf].astype(np.float64) / norm([gradients[leaf]])
             length = WAKING_GAIN * math.sqrt(direction.shape[-1] if direction.ndim else 1)
             leaves[leaf] = np.asarray(-length * direction).astype(leaves[leaf].dtype)
-        if not (following := evaluate(leaves)).is_finite():
+        if not (following := first.at(leaves)).is_finite():
             break
         snapshot, woken = following, woken + asleep
     return snapshot, woken
 
 
-def step_too_large(
-    first: Snapshot, evaluate: Evaluate, optimizer: Optimizer, structure: Any
-) -> Finding | None:
+def step_too_large(first: Snapshot, optimizer: Optimizer) -> Finding | None:
     """Takes a few steps on the one batch, and reports a loss that rises and does not recover."""
-    update = _updates(optimizer, first.leaves, structure)
+    update = _updates(optimizer, first)
     snapshot, losses = first, [first.loss]
     first_update: Leaves = []
     while len(losses) <= STEPS and math.isfinite(losses[-1]):
@@ -61,7 +59,7 @@ def step_too_large(
             return None
         step = update(snapshot)
         first_update = first_update or step
-        snapshot = evaluate(_moved(snapshot.leaves, step))
+        snapshot = first.at(_moved(snapshot.leaves, step))
         losses.append(snapshot.loss)
     start, peak, late = losses[0], max(losses), float(np.mean(losses[-LATE_STEPS:]))
     if not math.isfinite(late):
@@ -79,7 +77,7 @@ def step_too_large(
     method = f"plain gradient descent at rate {optimizer:g}" if plain else "a fresh optimizer"
     remedy = "Lower the learning rate, or warm it up."
     for share in (10.0**-power for power in range(1, MAX_TENTHS + 1)):
-        if evaluate(_moved(first.leaves, first_update, share)).loss < start:
+        if first.at(_moved(first.leaves, first_update, share)).loss < start:
             smaller = f"rate {share * optimizer:g}" if plain else f"{share:g} times the size"
             remedy = f"Lower the learning rate: one step at {smaller} lowers the loss."
             break
@@ -107,12 +105,13 @@ def _moved(leaves: Leaves, step: Leaves, share: float = 1.0) -> Leaves:
     return [np.asarray(leaf + share * change).astype(leaf.dtype) for leaf, change in pairs]
 
 
-def _updates(optimizer: Optimizer, leaves: Leaves, structure: Any) -> Callable[[Snapshot], Leaves]:
+def _updates(optimizer: Optimizer, first: Snapshot) -> Callable[[Snapshot], Leaves]:
     """The change of each leaf after a pass. It keeps the optimizer's state between calls."""
     if isinstance(optimizer, float):
         return lambda snapshot: [-optimizer * gradient for gradient in snapshot.gradients]
     init, apply = (jax.jit(function, compiler_options=quick_options()) for function in optimizer)
-    state = init(structure.unflatten(leaves))
+    structure: Any = first.structure
+    state = init(structure.unflatten(first.leaves))
 
     def update(snapshot: Snapshot) -> Leaves:
         nonlocal state
