@@ -61,6 +61,29 @@ class Parts(NamedTuple):
     params: PyTree  # The trainable arrays, as nested dicts. A pytree of nothing else is itself.
     state: dict[str, Any]  # Its other arrays, by path.
     rebuild: Callable[[PyTree, Mapping[str, Any]], Any]  # Makes a new model from the two.
+    static: Any  # All the rest. While it stays equal, so does what the model computes.
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchForm:
+    """A batch without its arrays. It can be a static argument beside a loss traced on it."""
+
+    structure: Any
+    rest: list[Any] = dataclasses.field(compare=False)  # The other leaves, such as flags.
+
+    def fill(self, examples: list[Any]) -> Any:
+        """The batch that has these arrays."""
+        pairs = zip(examples, self.rest, strict=True)
+        return self.structure.unflatten(leaf if x is None else x for x, leaf in pairs)
+
+
+def split_batch(batch: Any) -> tuple[list[Any], BatchForm]:
+    """A batch's leaves as in `Inputs.examples`, and what makes a batch of them again."""
+    leaves, structure = jax.tree.flatten(batch)
+    # As in `jax.jit`, numbers are traced, so a new value needs no new program. Flags are not.
+    examples = [x if _is_array(x) or type(x) in (int, float) else None for x in leaves]
+    rest = [leaf if x is None else None for x, leaf in zip(examples, leaves, strict=True)]
+    return examples, BatchForm(structure, rest)
 
 
 def pure(loss: Callable[..., Any], model: Any, batch: Any = None) -> Objective:
@@ -80,14 +103,10 @@ def pure(loss: Callable[..., Any], model: Any, batch: Any = None) -> Objective:
         raise InputError(
             f"The first argument must be a function loss(model, batch), not {type(loss).__name__}."
         )
-    params, state, rebuild = take_apart(model)
-    leaves, structure = jax.tree.flatten(batch)
-    # As in `jax.jit`, numbers are traced, so a new value needs no new program. Flags are not.
-    examples = [x if _is_array(x) or type(x) in (int, float) else None for x in leaves]
+    (params, state, rebuild, _), (examples, form) = take_apart(model), split_batch(batch)
 
     def evaluate(params: PyTree, examples: list[Any], state: dict[str, Any]) -> Scalar:
-        filled = (leaf if x is None else x for x, leaf in zip(examples, leaves, strict=True))
-        arguments = [rebuild(params, state), *[structure.unflatten(filled)] * (batch is not None)]
+        arguments = [rebuild(params, state), *[form.fill(examples)] * (batch is not None)]
         check_call(loss, _CALL, *arguments)
         return scalar_loss(loss(*arguments))
 
@@ -102,7 +121,7 @@ def pure(loss: Callable[..., Any], model: Any, batch: Any = None) -> Objective:
 
 def take_apart(model: Any) -> Parts:
     """Separates what is trained from the rest. The model itself is left as it is."""
-    tree, assemble = _as_pytree(model)
+    tree, assemble, graph = _as_pytree(model)
     found, structure = jax.tree.flatten_with_path(tree)
     leaves, paths = [leaf for _, leaf in found], _trainable_paths(tree)
     if not paths:
@@ -125,7 +144,8 @@ def take_apart(model: Any) -> Parts:
         new |= {others[path]: value for path, value in state.items()}
         return assemble(structure.unflatten(new.get(i, leaf) for i, leaf in enumerate(rest)))
 
-    return Parts(*jax.tree.map(leaves.__getitem__, (trained, others)), rebuild)
+    arrays = jax.tree.map(leaves.__getitem__, (trained, others))
+    return Parts(*arrays, rebuild, (structure, rest, graph))
 
 
 def parameters(model: Any) -> PyTree:
@@ -181,8 +201,8 @@ def scalar_loss(result: Any) -> Scalar:
     return jnp.reshape(value, ())
 
 
-def _as_pytree(model: Any) -> tuple[PyTree, Callable[[PyTree], Any]]:
-    """A pytree of the model's arrays, and the function that makes a model of such a tree."""
+def _as_pytree(model: Any) -> tuple[PyTree, Callable[[PyTree], Any], Any]:
+    """A pytree of the model's arrays, what makes a model of such a tree, and what that adds."""
     if isinstance(model, linen.Module):
         if model.scope is None:
             raise InputError(
@@ -196,16 +216,16 @@ def _as_pytree(model: Any) -> tuple[PyTree, Callable[[PyTree], Any]]:
             rngs = tree.pop(_LINEN_KEYS)
             return module.bind(tree, rngs=rngs, mutable=mutable)
 
-        return {**variables, _LINEN_KEYS: keys}, bind
+        return {**variables, _LINEN_KEYS: keys}, bind, (module, mutable)
     if any(map(_is_nnx_module, jax.tree.leaves(model, is_leaf=_is_nnx_module))):
         graph, state = nnx.split(model)  # Unlike flattening, this keeps tied weights tied.
-        return state, functools.partial(nnx.merge, graph, copy=True)
+        return state, functools.partial(nnx.merge, graph, copy=True), graph
     if _is_train_state(model) and type(getattr(model, "step", None)) is int:
         # A count in a Python int would be a constant, and each step would compile anew.
         model = jax.tree.map_with_path(
             lambda keys, leaf: np.int32(leaf) if path_name(keys) == "step" else leaf, model
         )
-    return model, lambda tree: tree
+    return model, lambda tree: tree, None
 
 
 def _is_nnx_module(node: Any) -> bool:

@@ -8,7 +8,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,14 @@ import numpy as np
 import optax
 from jaxtyping import Array, PyTree, Scalar
 
+from research import cpu
 from research.config import RECORDED, RunConfig
-from research.cpu.passes import fast_convolutions
 from research.errors import InputError, NoUpdate, explain, lookup
 from research.launching.findings import findings
 from research.measurements import PROBES
-from research.objective import Objective, pure
+from research.objective import Inputs, Objective, pure, split_batch, take_apart
 from research.probes.chunks import is_traced
-from research.probes.common import bind, distance, full_precision, norm
+from research.probes.common import bind, full_precision
 from research.store import workdir as store
 from research.store.folder import Folder, exclusive
 from research.store.records import WEIGHTS, Records
@@ -31,6 +31,7 @@ from research.store.runs import DataFacts, Run
 from research.store.writer import Writer
 from research.tracing.layers import Layers, layer_groups, leaf_paths
 from research.training.provenance import provenance
+from research.training.step import Step
 
 PATIENCE_SECONDS = 60  # For another recorder that is drawing the same report.
 
@@ -46,6 +47,7 @@ class Recorder:
     ```
 
     Args:
+      workdir: The folder for the run and the report. Several loops may share one.
       loss_fn: `loss_fn(model, batch)`, as for any probe.
       optimizer: Your optax optimizer, so that the diagnosis can tell a step that is too large.
       layers: Regroups the parameters, as for any probe.
@@ -66,16 +68,15 @@ class Recorder:
     ) -> None:
         unknown = {"model.name": RECORDED, "data.name": RECORDED, "learning_rate": 0}
         self._config = RunConfig().set(unknown).set(fields)
-        usable = {name: probe for name, probe in PROBES.items() if name != "norm_gradient"}
         for name in self._config.probes:
-            lookup("probe for a recorder", name, usable)
+            lookup("probe for a recorder", name, PROBES)
         lookup("mode", mode, dict.fromkeys(("training", "evaluation")))
         self._workdir, self._loss_fn = Path(workdir).expanduser(), loss_fn
         self._stated_layers, self._mode, self._optimizer = layers, mode, optimizer
-        self._is_open, self._number, self._finished = False, -1, -1
+        self._is_open, self._number, self._signature = False, -1, tuple[Any, ...]()
         self._records, self._logged = Records(), dict[str, Array]()
         self._memory: dict[str, PyTree] = {}
-        self._probe = jax.jit(self._measure, static_argnums=(0, 1))
+        self._probe = jax.jit(self._measure, static_argnums=(0, 1, 2))
 
     def __enter__(self) -> "Recorder":
         if self._number >= 0:
@@ -88,20 +89,25 @@ class Recorder:
         if not self._is_open:
             raise InputError("Use `with research.Recorder(...) as recorder:`, so that it saves.")
         if batch is None:
-            raise InputError("recorder.step needs the batch, since the loss is compiled only once.")
-        loss, *arrays = pure(self._loss_fn, model, batch)
-        if any(map(is_traced, jax.tree.leaves(arrays))):
+            raise InputError("recorder.step needs the batch, to pass on to loss_fn(model, batch).")
+        (params, state, _, static), (examples, form) = take_apart(model), split_batch(batch)
+        leaves = jax.tree.leaves(arrays := (params, examples, state))
+        if any(map(is_traced, leaves)):
             raise InputError("recorder.step writes files. Call it outside your jitted step.")
+        # A trace takes longer than many a step, so it is kept while the arguments keep their form.
+        if (signature := (static, form, form.rest, *map(jax.typeof, leaves))) != self._signature:
+            self._signature, self._traced = signature, pure(self._loss_fn, model, batch)
+        loss, constants = self._traced.loss, self._traced.batch.constants
         logs = (self._number + 1) % self._config.train.log_every == 0
         # JAX reads a NumPy array in the background, by when the loop may have filled it again.
         arrays = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, arrays)
-        value, arrays = _snapshot(loss, logs, arrays)
-        now = Objective(loss, *arrays)
+        value, (params, examples, state) = _snapshot(loss if logs else None, arrays, constants)
+        now = Objective(loss, params, Inputs(examples, state, constants))
         if self._number < 0:
             self._begin(now, batch, float(value))
         else:
             self._finish_step(now.params)
-        self._number, self._now = self._number + 1, now
+        self._number, self._now, self._form = self._number + 1, now, form
         self._logged = {"train/loss": value} if logs else {}
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -148,9 +154,7 @@ class Recorder:
 
     def _judge(self) -> None:
         first, last = self._first, self._now
-        before, after = (
-            float(_snapshot(last.loss, True, [x.params, last.batch])[0]) for x in (first, last)
-        )
+        before, after = (float(jax.jit(last.loss)(x.params, last.batch)) for x in (first, last))
         # Both on one batch, since batches differ by more than the 2% that counts as converging.
         if np.isfinite(baseline := self.run.final_loss + (before - after)):
             self._folder.update(data=self._folder.manifest["data"] | {"chance_loss": baseline})
@@ -170,13 +174,11 @@ class Recorder:
         leaves = jax.tree.leaves(now.params)
         stated = jax.config.values["jax_default_matmul_precision"]
         precision = stated or str(jnp.result_type(*leaves))
-        identity = uuid.uuid4().hex  # Nothing says that two loops did the same.
         with exclusive(self._workdir, PATIENCE_SECONDS):
             self._folder = Folder.create(
-                self._workdir / f"{RECORDED}-{identity[:10]}",
+                self._workdir / f"{RECORDED}-{uuid.uuid4().hex[:10]}",
                 [self._config],
                 data=DataFacts("your own", "", "", 0, [], None, first_loss, [])._asdict(),
-                code_digest=identity,
                 layers=list(groups),
                 conditions={"mode": self._mode, "precision": precision},
             )
@@ -186,29 +188,28 @@ class Recorder:
     def _finish_step(self, new_params: PyTree | None, probing: bool = True) -> None:
         """Records the current step, now that its update is known. The last step has none."""
         number, every = self._number, self._config.train.weights_every
-        if self._finished == number:  # A probe raised, and the block is ending.
-            return
-        self._finished = number
-        for name, value in self._logged.items():
+        for name in list(self._logged):  # If a probe raises, the step is finished again.
+            value = self._logged.pop(name)
             self._records.add(name, number, jnp.asarray(value, jnp.float32).reshape(1))
+        for name, cadence in self._config.probes.items():
+            if probing and (number % cadence == 0 or new_params is None):
+                self._take(name, new_params)
         # The length of the loop is not known, so by default the gaps double.
         saves = number & (number - 1) == 0 if every is None else number % (every or 2**62) == 0
         if saves or new_params is None:
             params = self._now.params
             for path, leaf in zip(leaf_paths(params), jax.tree.leaves(params), strict=True):
                 self._records.add(WEIGHTS + path, number, np.asarray(leaf)[None])
-        for name, cadence in self._config.probes.items():
-            if probing and (number % cadence == 0 or new_params is None):
-                self._take(name, new_params)
         if new_params is not None and self._writer.is_due(self._records.nbytes):
             self._save(done=False)
 
     def _take(self, name: str, new_params: PyTree | None) -> None:
-        loss, params, batch = self._now
+        loss, *arrays = self._now
         if PROBES[name].remembers and name not in self._memory:
-            self._memory[name] = jax.tree.map(jnp.zeros_like, params)
+            self._memory[name] = jax.tree.map(jnp.zeros_like, self._now.params)
         try:
-            found = self._probe(name, loss, params, batch, new_params, self._memory.get(name))
+            others = self._number, new_params, self._memory.get(name)
+            found = self._probe(name, loss, self._form, *arrays, *others)
         except NoUpdate:
             return
         self._memory[name] = found.pop("memory", None)
@@ -216,10 +217,23 @@ class Recorder:
             dims = PROBES[name].axes(key, value.ndim)
             self._records.add(f"{name}/{key}", self._number, value[None], dims)
 
-    def _measure(self, name: str, loss: Any, params: PyTree, batch: Any, *rest: PyTree) -> Any:
-        step = _RecordedStep(self._config, self._layers, bind(loss, batch), params, *rest)
+    def _measure(self, name: str, traced: Any, form: Any, *arrays: Any) -> dict[str, Array]:
+        params, inputs, number, new_params, memory = arrays
+
+        def loss(params: PyTree, batch: Any = None) -> Scalar:
+            examples = inputs.examples if batch is None else split_batch(batch)[0]
+            return traced(params, inputs._replace(examples=examples))
+
+        def following() -> Step:
+            if new_params is None:
+                raise NoUpdate("The loop ended before this step's update.")
+            return dataclasses.replace(step, number=number + 1, params=new_params)
+
+        given = params, form.fill(inputs.examples), self._layers, loss, following
+        rate = self._config.optimizer.learning_rate or None
+        step = Step(self._config, number, *given, rate, memory=memory)
         with full_precision():
-            return dict(PROBES[name].measure(step))  # type: ignore[arg-type]
+            return dict(PROBES[name].measure(step))
 
     def _save(self, done: bool) -> None:
         records, self._records = self._records, Records()
@@ -237,37 +251,10 @@ def _warning_of(what: str) -> Iterator[None]:
         warnings.warn(f"The run is stored, but its {what} failed: {explain(error)}", stacklevel=4)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _snapshot(loss: Any, evaluates: bool, arrays: list[PyTree]) -> tuple[Any, list[PyTree]]:
-    """Copies, since the user's step may donate the arrays."""
+@functools.partial(jax.jit, static_argnums=0)
+def _snapshot(loss: Any, arrays: PyTree, constants: Any) -> tuple[Any, PyTree]:
+    """The loss, if one is given, and copies of the arrays, which the user's step may donate."""
+    params, examples, state = arrays
     with full_precision():
-        value = fast_convolutions(loss)(*arrays) if evaluates else None
+        value = loss and cpu.accelerate(loss)(params, Inputs(examples, state, constants))
     return value, jax.tree.map(jnp.copy, arrays)
-
-
-class _RecordedStep(NamedTuple):
-    """What a probe may ask of a `Step`, whatever the model."""
-
-    config: RunConfig
-    layers: Layers
-    loss: Callable[[PyTree], Scalar]
-    params: PyTree
-    updated: PyTree | None
-    memory: PyTree
-
-    def new_params(self) -> PyTree:
-        if self.updated is None:
-            raise NoUpdate
-        return self.updated
-
-    def following(self) -> "_RecordedStep":
-        return self._replace(params=self.new_params(), updated=None)
-
-    @property
-    def learning_rate(self) -> Scalar:
-        """As stated, or else the rate at which plain descent would move as far as the update."""
-        if stated := self.config.optimizer.learning_rate:
-            return jnp.asarray(stated)
-        return distance(self.new_params(), self.params) / norm(
-            jax.grad(fast_convolutions(self.loss))(self.params)
-        )

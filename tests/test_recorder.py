@@ -156,6 +156,22 @@ def test_given_the_optimizer_it_names_a_step_that_is_too_large(tmp_path, no_repo
     assert [found["kind"] for found in recorder.run.findings[0]] == ["step_too_large"]
 
 
+def test_a_loss_that_reads_a_global_model_gets_the_current_one(tmp_path, no_report, monkeypatch):
+    params = {"a": jnp.array(2.0)}
+    for power, curvature in [(2, 2), (3, 12)]:
+        monkeypatch.setitem(globals(), "MODEL", lambda params, x, n=power: (params["a"] * x) ** n)
+        with research.Recorder(tmp_path, of_global_model, probes={"sharpness": 1}) as recorder:
+            recorder.step(params, 1.0)
+        assert recorder.run.series("train/loss").item() == 2**power
+        assert recorder.run.series("sharpness/value").item() == pytest.approx(curvature)
+        found = research.sharpness(of_global_model, params, batch=1.0)
+        assert found.value == pytest.approx(curvature)
+
+
+def of_global_model(params, x):
+    return MODEL(params, x)
+
+
 def test_misuse_is_explained(tmp_path, no_report):
     with pytest.raises(research.InputError, match="Did you mean 'drift'"):
         research.Recorder(tmp_path, product, probes={"drif": 1})

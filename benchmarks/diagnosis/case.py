@@ -71,7 +71,7 @@ class Case:
 
     def model(self) -> Any:
         model = build(self.framework, self.shape, self.seed)
-        params, state, rebuild = take_apart(model)
+        params, state, rebuild, _ = take_apart(model)
         leaves, structure = jax.tree.flatten(params)
         paths = leaf_paths(params)
         for pattern, edit in self.edits.items():

@@ -36,9 +36,9 @@ def trainable(built: Any, key: Array, use: Callable[[Any, dict[str, Any]], Any])
         return Parts(built[0], {}, Partial(functools.partial(_function, built[1])))
     if isinstance(built, linen.Module):
         init = linen.init(lambda module: use(module, mode_keywords(module, True)), built)
-        params, state, rebuild = take_apart(linen.meta.unbox(jax.jit(init)(key)))
+        params, state, rebuild, _ = take_apart(linen.meta.unbox(jax.jit(init)(key)))
         return Parts(params, state, Partial(functools.partial(_linen, built, rebuild)))
-    params, state, rebuild = take_apart(built)
+    params, state, rebuild, _ = take_apart(built)
     streams = {}
     if isinstance(built, nnx.Module):
         found = jax.tree.leaves_with_path(nnx.state(built, nnx.RngState))

@@ -65,7 +65,7 @@ def trajectory_plane(
         return parameters(states[i]) if i else parameters_of_other(last, states[0])
 
     def read(i: int) -> PyTree:
-        params, state, _ = take_apart(states[i])
+        params, state, *_ = take_apart(states[i])
         if i in evaluated:
             losses.append(chunks.mean(functools.partial(_call, params=params, state=state)))
         return params
