@@ -14,6 +14,7 @@ import numpy as np
 from flax import linen, nnx
 from jaxtyping import PyTree, Scalar
 
+from research.cpu import without_rewrites
 from research.errors import InputError, check_call
 from research.tracing.program import Code, Program, trace
 
@@ -108,7 +109,8 @@ def pure(loss: Callable[..., Any], model: Any, batch: Any = None) -> Objective:
     def evaluate(params: PyTree, examples: list[Any], state: dict[str, Any]) -> Scalar:
         arguments = [rebuild(params, state), *[form.fill(examples)] * (batch is not None)]
         check_call(loss, _CALL, *arguments)
-        return scalar_loss(loss(*arguments))
+        with without_rewrites():  # The probes read the plain graph, and then rewrite it.
+            return scalar_loss(loss(*arguments))
 
     try:
         program = trace(evaluate, params, examples, state)

@@ -1,8 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -319,3 +321,14 @@ def test_a_rewritten_pooling_matches_xla_even_at_ties(window, padding):
     assert ("reduce_window" in str(jax.make_jaxpr(fast)(x))) == (3 in window)
     for ours, xlas in zip(*(jax.jit(jax.value_and_grad(f))(x) for f in (fast, loss)), strict=True):
         np.testing.assert_allclose(ours, xlas, rtol=1e-5)
+
+
+def test_a_rewritten_function_takes_any_arguments():
+    def function(state, x, *, mode, sizes):
+        assert mode == "train" and sizes == [2, None]
+        return same(x, state.params["kernel"])
+
+    x, kernel = normal((1, 4, 4, 2), (3, 3, 2, 2))
+    state = TrainState.create(apply_fn=None, params={"kernel": kernel}, tx=optax.adam(0.1))
+    found = fast_convolutions(function)(state, x, mode="train", sizes=[2, None])
+    assert_close(found, same(x, kernel))

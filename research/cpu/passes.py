@@ -53,26 +53,19 @@ def fast_convolutions(function: Function) -> Function:
 
     @functools.wraps(function, updated=())
     def rewritten(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((function, args, kwargs), is_leaf=_is_stateful)
-        stateful = {i: leaf for i, leaf in enumerate(leaves) if _is_stateful(leaf)}
-        graph, state = nnx.split(stateful)
+        graph, variables, *others = nnx.split((function, args, kwargs), nnx.Variable, ...)
 
         def call() -> tuple[Any, Any]:
             # NNX lets a trace write only to the objects that were made in it.
-            copies = nnx.merge(graph, state, copy=True)
-            filled = [copies.get(i, leaf) for i, leaf in enumerate(leaves)]
-            inner, args, kwargs = jax.tree.unflatten(structure, filled)
-            return inner(*args, **kwargs), _changes(state, nnx.state(copies))
+            copies: Any = nnx.merge(graph, variables, *others, copy=True)
+            inner, args, kwargs = copies
+            return inner(*args, **kwargs), _changes(variables, nnx.state(copies, nnx.Variable))
 
         result, changes = accelerate(call)()
-        nnx.update(stateful, changes)
+        nnx.update((function, args, kwargs), changes)
         return result
 
     return rewritten
-
-
-def _is_stateful(node: Any) -> bool:
-    return isinstance(node, nnx.Module | nnx.Rngs)
 
 
 def _changes(before: Any, after: Any) -> Any:

@@ -13,8 +13,6 @@ from research.cpu import accelerate
 from research.objective import Inputs, pure
 from research.tracing.program import full_precision
 
-SMALL_LEAF = 2**14  # Copying such leaves together is cheaper than compiling a sum for each.
-
 Loss = Callable[..., Any]
 """`loss(model)`, or `loss(model, batch)` when the probe is given `batch=`."""
 
@@ -55,10 +53,7 @@ def widen(tree: PyTree) -> PyTree:
 
 def norm(tree: PyTree) -> Scalar:
     """The Euclidean norm of all leaves, rescaled first so that squares stay in range."""
-    every = jax.tree.leaves(widen(tree))
-    leaves = [leaf for leaf in every if jnp.size(leaf) > SMALL_LEAF]
-    if small := [jnp.ravel(leaf) for leaf in every if jnp.size(leaf) <= SMALL_LEAF]:
-        leaves.append(jnp.concatenate(small))
+    leaves = jax.tree.leaves(widen(tree))
     largest = jnp.stack([jnp.abs(leaf).max(initial=0) for leaf in leaves]).max()
     unit = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
     return unit * jnp.sqrt(sum(jnp.square(leaf / unit).sum() for leaf in leaves))

@@ -58,7 +58,8 @@ def _drift(
 
     @jax.jit
     def gradient(leaves: Leaves) -> Leaves:
-        return jax.tree.leaves(value_and_grad(loss)(structure.unflatten(leaves), batch)[1])
+        _, found = value_and_grad(loss)(jax.tree.unflatten(structure, leaves), batch)
+        return jax.tree.leaves(found)
 
     use_stages = len(layers) > MAX_LAYERS_UNROLLED and is_active("staged_drift")
     before = gradient(old)

@@ -23,10 +23,10 @@ class Eigenpairs(NamedTuple):
     """The largest eigenvalues in falling order, then the lowest if it was asked for."""
 
     values: Float[Array, " wanted"]
-    vectors: Float[Array, "wanted n"]
-    residuals: Float[Array, " wanted"]
-    converged: Bool[Array, ""]
-    iterations: Int[Array, ""]
+    vectors: Float[Array, "wanted n"]  # Each has length 1.
+    residuals: Float[Array, " wanted"]  # |H v - value v| for each pair.
+    converged: Bool[Array, ""]  # Whether all of them met the tolerance.
+    iterations: Int[Array, ""]  # How many products were taken.
 
 
 class _Plan(NamedTuple):
@@ -68,10 +68,11 @@ def extreme_eigenpairs(
     plan = _Plan(len(start), top_k, lowest)
     krylov = while_loop(
         lambda krylov: _unfinished(plan, krylov, tolerance, max_iterations),
-        lambda krylov: _extend(plan, krylov, multiply(_next_vector(krylov))),
+        lambda krylov: _extend(plan, krylov, multiply(krylov.basis[krylov.size])),
         _begin(plan, start, key),
     )
-    return _finish(plan, krylov, tolerance)
+    pairs = _assess(plan, krylov, tolerance)
+    return pairs._replace(vectors=pairs.vectors @ krylov.basis)
 
 
 @jax.jit
@@ -79,14 +80,6 @@ def unit(vector: Vector) -> Vector:
     """`vector` at length 1, or all zeros if it has no direction."""
     length = norm(vector)
     return jnp.where((length > 0) & jnp.isfinite(length), vector / length, 0)
-
-
-@jax.jit
-def random_signs(key: PRNGKeyArray, like: Vector) -> Vector:
-    """Independent entries of 1 or -1, at 32 for each random number drawn."""
-    words = jax.random.bits(key, (-(-len(like) // 32), 1), jnp.uint32)
-    bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
-    return 2 * bits.ravel()[: len(like)].astype(like.dtype) - 1
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -100,11 +93,6 @@ def _begin(plan: _Plan, start: Vector, key: PRNGKeyArray) -> _Krylov:
 
     basis = jax.lax.fori_loop(0, plan.top_k, add_row, jnp.zeros((rows, plan.n), start.dtype))
     return _Krylov(basis, jnp.zeros((rows, rows), start.dtype), zero, zero, keys[-1])
-
-
-@jax.jit
-def _next_vector(krylov: _Krylov) -> Vector:
-    return krylov.basis[krylov.size]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -181,6 +169,7 @@ def _restart(plan: _Plan, krylov: _Krylov) -> _Krylov:
     )
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def _assess(plan: _Plan, krylov: _Krylov, tolerance: float) -> Eigenpairs:
     """The wanted pairs so far, with their vectors in the basis's coordinates."""
     values, vectors = _ritz_pairs(krylov, plan.top_k, int(plan.lowest))
@@ -197,9 +186,3 @@ def _assess(plan: _Plan, krylov: _Krylov, tolerance: float) -> Eigenpairs:
 def _unfinished(plan: _Plan, krylov: _Krylov, tolerance: float, max_iterations: int) -> Scalar:
     can_go_on = (krylov.iterations < max_iterations) & jnp.isfinite(krylov.projection).all()
     return (krylov.size < plan.top_k) | (can_go_on & ~_assess(plan, krylov, tolerance).converged)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _finish(plan: _Plan, krylov: _Krylov, tolerance: float) -> Eigenpairs:
-    pairs = _assess(plan, krylov, tolerance)
-    return pairs._replace(vectors=pairs.vectors @ krylov.basis)

@@ -1,18 +1,18 @@
 """Sharpness: the largest eigenvalue of the loss's Hessian."""
 
 import functools
-import itertools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from research.errors import InputError
 from research.objective import Inputs
 from research.probes.chunks import Chunks
-from research.probes.common import Loss, Model, bind, bind_fast, norm
-from research.probes.lanczos import Product, Vector, extreme_eigenpairs, random_signs, unit
+from research.probes.common import Loss, Model, bind, bind_fast, norm, widen
+from research.probes.lanczos import Product, Vector, extreme_eigenpairs, unit
 from research.tracing.layers import Layers, layer_groups
 from research.tracing.program import full_precision
 
@@ -86,7 +86,7 @@ def sharpness(
         multiply = hessian_product(chunks)
         guess, checks = jnp.zeros_like(flatten(params)), 0
         if start is not None:
-            guess, checks = _direction(start, guess), 1
+            guess, checks = unit(flatten(start).astype(guess.dtype)), 1
             guess = _warm_start(guess, multiply(guess), key, tolerance)
         pairs = extreme_eigenpairs(
             multiply,
@@ -109,15 +109,10 @@ def sharpness(
         iterations=pairs.iterations + checks,
         vector=vector,
         top_values=pairs.values[:top_k],
-        top_vectors=unflatten(pairs.vectors[:top_k], params),
+        top_vectors=jax.vmap(unflatten, (0, None))(pairs.vectors[:top_k], params),
         lowest=pairs.values[-1] if lowest else None,
         layer_shares=shares,
     )
-
-
-@jax.jit
-def _direction(tree: PyTree, like: Vector) -> Vector:
-    return unit(flatten(tree).astype(like.dtype))
 
 
 @jax.jit
@@ -129,7 +124,7 @@ def _warm_start(guess: Vector, product: Vector, key: PRNGKeyArray, tolerance: fl
     """
     residual = norm(product - (guess @ product) * guess)
     moved = residual > jnp.clip(10 * tolerance, 1e-4, 1e-2) * norm(product)
-    noise = unit(random_signs(jax.random.fold_in(key, 1), guess))
+    noise = unit(jax.random.normal(jax.random.fold_in(key, 1), guess.shape, guess.dtype))
     return jnp.where(moved, guess + 0.1 * noise, 0)
 
 
@@ -161,19 +156,11 @@ def _product(loss: Loss, batch: Inputs, params: PyTree, vector: Vector) -> Vecto
 @jax.jit
 def flatten(tree: PyTree) -> Vector:
     """All leaves in one vector, in at least float32."""
-    leaves = jax.tree.leaves(tree)
-    dtype = jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in leaves) else jnp.float32
-    return jnp.concatenate([leaf.ravel().astype(dtype) for leaf in leaves])
+    return ravel_pytree(widen(tree))[0]
 
 
 @jax.jit
-def unflatten(vectors: Float[Array, "*stack n"], like: PyTree) -> PyTree:
-    """The inverse of `flatten`, for one vector or a stack of them."""
-    leaves, structure = jax.tree.flatten(like)
-    ends = list(itertools.accumulate(leaf.size for leaf in leaves))
-    parts = jnp.split(vectors, ends[:-1], axis=-1)
-    shaped = [
-        part.reshape(vectors.shape[:-1] + leaf.shape).astype(leaf.dtype)
-        for part, leaf in zip(parts, leaves, strict=True)
-    ]
-    return jax.tree.unflatten(structure, shaped)
+def unflatten(vector: Vector, like: PyTree) -> PyTree:
+    """The inverse of `flatten`."""
+    flat, unravel = ravel_pytree(like)
+    return unravel(vector.astype(flat.dtype))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 from research.errors import InputError
 from research.probes.chunks import Chunks, fori_loop
 from research.probes.common import Loss, Model, norm
-from research.probes.lanczos import Product, Vector, random_signs, unit
+from research.probes.lanczos import Product, Vector, unit
 from research.probes.sharpness import flatten, hessian_product
 from research.tracing.program import full_precision
 
@@ -56,7 +56,7 @@ def hessian_trace(
         keys = jax.random.split(key, samples)
 
         def estimate(i: int, found: Array) -> Array:
-            signs = random_signs(keys[i], like)
+            signs = jax.random.rademacher(keys[i], like.shape, like.dtype)
             return found.at[i].set(signs @ multiply(signs))
 
         estimates = fori_loop(samples, estimate, jnp.zeros(samples, like.dtype))
@@ -96,7 +96,7 @@ def spectral_density(
         keys, steps = jax.random.split(key, samples), min(steps, len(like))
 
         def sample(i: int, found: Array) -> Array:
-            start = unit(random_signs(keys[i], like))
+            start = unit(jax.random.rademacher(keys[i], like.shape, like.dtype))
             return found.at[:, i].set(_quadrature(multiply, start, steps))
 
         nodes, weights = fori_loop(samples, sample, jnp.zeros((2, samples, steps), like.dtype))

@@ -27,7 +27,7 @@ def rewrite(function: Function, rule: Rule, when: Callable[[Graph], bool] = bool
         traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
         graph = from_jaxpr(traced)
         results = _replace(graph, rule)() if when(graph) else graph()
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return rewritten
 
