@@ -84,7 +84,6 @@ def _run(given: flags.FlagValues) -> int:
         return 0
     overrides = studies.Overrides.parse(given.set, given.sweep)
     workdir = Path(given.workdir or Path("runs", studies.find(given.config).stem)).expanduser()
-    data_dir = Path(given.data_dir).expanduser() if given.data_dir else None
     cluster = given.coordinator, given.process_count, given.process_index
     if given.distributed or cluster != (None, None, None):
         if given.dry_run or given.analyze_only:
@@ -104,17 +103,17 @@ def _run(given: flags.FlagValues) -> int:
         for config in configs:
             check_names(config)
 
-    from research.launching import launcher
+    from research.launching.launcher import Launcher
     from research.training.replay import ALL_PROBES
 
     for name in given.probe:
         lookup("probe", name, ALL_PROBES)
+    launcher = Launcher(workdir, given.data_dir, overrides)
     if given.analyze_only:
-        return launcher.probe_stored(workdir, overrides, given.probe, data_dir)
+        return launcher.probe_stored(given.probe)
     if given.dry_run:
-        return launcher.dry_run(chosen, overrides, workdir, data_dir)
-    settings = given.scale, overrides, given.probe
-    return launcher.launch(chosen, *settings, workdir, data_dir, given.shard_batch)
+        return launcher.dry_run(chosen)
+    return launcher.launch(chosen, given.scale, given.probe, given.shard_batch)
 
 
 def _list() -> None:

@@ -50,7 +50,7 @@ def test_a_documented_command_is_accepted(line, tmp_path, monkeypatch):
     monkeypatch.setattr(hosts, "join", lambda *_: None)
     monkeypatch.setattr(reporting, "analyze", lambda *_: 0)
     for action in ("launch", "probe_stored", *["dry_run"] * bool(re.search(NEEDS_MORE, line))):
-        monkeypatch.setattr(launcher, action, lambda *_: 0)
+        monkeypatch.setattr(launcher.Launcher, action, lambda *_: 0)
     flags = [*shlex.split(line, comments=True), f"--workdir={tmp_path}"]
     assert cli.main(flags + ["--dry_run"] * (not re.search(NEEDS_MORE, line))) == 0
 

@@ -44,7 +44,8 @@ def _draw_kernels(
 ) -> dict[str, Array]:
     """Each layer and piece has its own key, so that arms share draws wherever shapes allow."""
 
-    def draw(initializer: Initializer, shape: tuple[int, ...], pieces: int, depth: Array) -> Array:
+    def draw(kind: Any, depth: Array) -> Array:
+        initializer, shape, pieces = kind
         keys = [jax.random.fold_in(jax.random.fold_in(key, depth), i) for i in range(pieces)]
         return scale * jnp.concatenate([initializer.draw(key, shape) for key in keys], axis=-1)
 
@@ -52,9 +53,9 @@ def _draw_kernels(
     alike: dict[Any, dict[str, int]] = {}
     for depth, (name, spec) in enumerate(specs.items()):
         alike.setdefault((chosen[depth], spec.kernel_shape, spec.pieces), {})[name] = depth
-    kernels = {}
+    kernels: dict[str, Array] = {}
     for kind, depths in alike.items():
-        drawn = jax.vmap(functools.partial(draw, *kind))(jnp.array([*depths.values()]))
+        drawn = jax.vmap(functools.partial(draw, kind))(jnp.array([*depths.values()]))
         kernels.update(zip(depths, drawn, strict=True))
     return kernels
 

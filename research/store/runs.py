@@ -31,7 +31,7 @@ class DataFacts(NamedTuple):
     input_shape: list[int]  # The shape of one example.
     class_frequencies: list[float] | None  # Each class's share; None for regression.
     # The loss of the best answer that ignores the input, or a recorded loop's start, or None.
-    chance_loss: float | None
+    chance_loss: float | Any
     constant_inputs: list[int]  # Flat positions that are 0 in every example, unscaled.
 
 

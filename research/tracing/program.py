@@ -126,7 +126,9 @@ def _lines(jaxpr: Jaxpr, derivatives: bool) -> Iterator[str]:
 
     yield str([variable.aval for variable in inputs])
     for equation in jaxpr.eqns:
-        options = sorted(item for item in equation.params.items() if item[0] not in _IGNORED)
+        options: list[Any] = sorted(
+            item for item in equation.params.items() if item[0] not in _IGNORED
+        )
         if equation.primitive.name in _CUSTOM_DERIVATIVES:
             options = [equation.params["call_jaxpr"], derivatives and digest(_rule(equation))]
         yield _describe([equation.primitive, read(equation.invars), options], derivatives)

@@ -55,13 +55,9 @@ class Hosts:
         self._meetings = itertools.count()
 
     def share(self, work: Sequence[T], cost: Callable[[T], float] = lambda _: 1) -> list[T]:
-        """This process's part. The dearest piece left goes to whichever has least so far."""
-        loads, mine = [0.0] * self.count, set()
-        for i in sorted(range(len(work)), key=lambda i: -cost(work[i])):
-            idlest = loads.index(min(loads))
-            loads[idlest] += cost(work[i])
-            mine |= {i} if idlest == self.index else set()
-        return [work[i] for i in sorted(mine)]
+        """This process's part, in order. The pieces are dealt out from the largest down."""
+        by_size = sorted(range(len(work)), key=lambda i: -cost(work[i]))
+        return [work[i] for i in sorted(by_size[self.index :: self.count])]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[list[Any]]:
@@ -85,13 +81,10 @@ class Hosts:
     @contextlib.contextmanager
     def stopping_as_one(self, stopping: threading.Event) -> Iterator[None]:
         """Within the block, setting the event in one process sets it in all."""
-        if self.count == 1:
-            yield
-            return
         sign, ended = self._board / "stop", threading.Event()
 
         def watch() -> None:
-            while not ended.wait(0.5):
+            while self.count > 1 and not ended.wait(0.5):
                 if stopping.is_set():
                     sign.touch()
                 elif sign.exists():
@@ -105,6 +98,10 @@ class Hosts:
                 yield
             finally:
                 ended.set()
+        with self.together() as stopped:  # One may have stopped just as the others ended.
+            stopped.append(stopping.is_set())
+        if any(stopped):
+            stopping.set()
 
     def _exchange(self, report: dict[str, Any]) -> list[dict[str, Any]]:
         """Through files, which also shows that the work directory really is shared."""

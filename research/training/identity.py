@@ -7,6 +7,7 @@ is of format 1 or 2, a few stored steps are taken again, and agreement to roundi
 
 import platform
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +15,6 @@ import numpy as np
 from research import cpu
 from research.store.folder import Folder
 from research.store.records import OPTIMIZER, WEIGHTS, Track
-from research.store.trajectory import Trajectory
 from research.tracing.program import LOCAL, digest
 from research.training.loops import BLOCK
 from research.training.programs import Programs
@@ -33,7 +33,7 @@ def digests(programs: Programs, probes: Iterable[str]) -> dict[str, str]:
     found = {name: digest(programs.probe(name)) for name in probes}
     guessing = f"{task.criterion.guessing or 0:.4g}"  # Its last digits depend on the machine.
     on_host = task.rows(0, range(BLOCK)), train.mean, train.std, guessing
-    traced = task.initializer, programs.batch, programs.update, programs.evaluate
+    traced = task.initializer, task.sampler, programs.update, programs.evaluate
     found["training"] = digest([*traced, *on_host])
     libraries = [versions(), platform.machine(), jax.default_backend(), cpu.active_rewrites()]
     found["libraries"] = digest(libraries)
@@ -57,18 +57,16 @@ def _reproduces(folder: Folder, programs: Programs, probes: list[str]) -> bool:
     """Starts afresh, and again from a few stored states, and compares all that is measured."""
     configs = [c.set(probes={name: c.probes[name] for name in probes}) for c in folder.configs]
     trainer = Trainer(configs, programs, jax.local_devices()[0])
-    names, last = folder.state_tracks, folder.manifest["step"]
-    if set(names) != set(trainer.names):
+    if set(folder.state_tracks) != set(trainer.names):
         return False
-    saved = {
-        name: [Trajectory(folder, name, i, last) for i in range(len(configs))] for name in names
-    }
-    steps = saved[names[0]][0].steps
+    steps = folder.read_track(trainer.names[0], "steps")
     stretch = int(np.clip(configs[0].train.log_every + 1, STRETCH, MAX_STRETCH))
     for index in sorted({0, len(steps) // 2, max(len(steps) - 2, 0), len(steps) - 1}):
         if index:
-            state = {name: np.stack([seed[index] for seed in saved[name]]) for name in names}
-            trainer.restore(int(steps[index]), state)
+            saved = {
+                n: folder.open_track(n, "values")[index].read().result() for n in trainer.names
+            }
+            trainer.restore(int(steps[index]), saved)
         for _ in trainer.chunks(until=trainer.step + stretch):
             pass
         if not _agree(folder, trainer.collect().tracks()):
@@ -77,26 +75,19 @@ def _reproduces(folder: Folder, programs: Programs, probes: list[str]) -> bool:
 
 
 def _agree(folder: Folder, tracks: dict[str, Track]) -> bool:
-    for name, (steps, values, _) in tracks.items():
-        if name not in folder.manifest["tracks"]:
-            continue
-        _, ours, theirs = np.intersect1d(
-            steps, folder.read_track(name, "steps"), return_indices=True
-        )
-        stored = folder.open_track(name, "values").oindex[theirs].read().result().astype(float)
-        again = values[ours].reshape(len(ours), values.shape[1], values[0, 0].size).astype(float)
-        if stored.shape != again.shape:
+    for name in tracks.keys() & folder.manifest["tracks"]:
+        (steps, values, _), prefix = tracks[name], name.partition("/")[0] + "/"
+        if list(values.shape[2:]) != list(folder.manifest["tracks"][name]["shape"]):
             return False
-        prefix = name.partition("/")[0] + "/"
+        _, ours, theirs = np.intersect1d(steps, folder.read_track(name, "steps"), True, True)
+        stored = folder.open_track(name, "values").oindex[theirs].read().result().astype(float)
+        again = values[ours].reshape(stored.shape).astype(float)
         if prefix in (WEIGHTS, OPTIMIZER) or name.endswith(("train/loss", "test/loss")):
             allowed = ROUNDING * _size(stored)
-            if (np.isfinite(stored) != np.isfinite(again)).any():
-                return False
+            stored, again = (np.where(np.isfinite(x), x, 1e300) for x in (stored, again))
         else:  # A residual or a difference may be only the rounding of the probe's other results.
-            others = (t.values for key, t in tracks.items() if key.startswith(prefix))
-            largest = max(
-                (_size(x.ravel()).item() for x in others if x.dtype.kind == "f"), default=0
-            )
+            others = [t.values.ravel() for key, t in tracks.items() if key.startswith(prefix)]
+            largest = max((_size(x) for x in others if x.dtype.kind == "f"), default=0)
             allowed = COARSE_ROUNDING * _size(stored) + 1e-3 * largest
         with np.errstate(invalid="ignore"):
             if (np.abs(stored - again) > allowed + 1e-7).any():
@@ -104,6 +95,6 @@ def _agree(folder: Folder, tracks: dict[str, Track]) -> bool:
     return True
 
 
-def _size(values: np.ndarray) -> np.ndarray:
+def _size(values: np.ndarray) -> Any:
     """The largest finite magnitude along the last axis."""
     return np.abs(values).max(-1, where=np.isfinite(values), initial=0, keepdims=True)

@@ -123,8 +123,11 @@ def batch_source(
 def _sharded(tree: PyTree, mesh: Mesh | None, by_example: bool) -> PyTree:
     """Split over the mesh along each array's first axis, or else copied to all its devices."""
 
+    if mesh is None:
+        return tree
+
     def place(x: Array) -> Array:
         axes = PartitionSpec(mesh.axis_names) if by_example and x.ndim else PartitionSpec()
         return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, axes))
 
-    return tree if mesh is None else jax.tree.map(place, tree)
+    return jax.tree.map(place, tree)

@@ -49,14 +49,14 @@ class PlannedRun:
     def facts(self) -> DataFacts:
         """What the store keeps about the data."""
         dataset, (x, y, *_) = self.task.source.dataset, self.task.source.train
-        counts = dataset.classes and np.bincount(y, minlength=dataset.classes)
+        counts: Any = dataset.classes and np.bincount(y, minlength=dataset.classes)
         return DataFacts(
             name=dataset.name,
             digest=dataset.digest,
             credit=dataset.credit,
             examples=self.task.source.train.size,
             input_shape=[] if y is None else list(x.shape[1:]),
-            class_frequencies=dataset.classes and (counts / len(y)).tolist(),
+            class_frequencies=(counts / len(y)).tolist() if dataset.classes else None,
             chance_loss=self.task.criterion.guessing,
             constant_inputs=[] if y is None else np.flatnonzero(~x.any(0)).tolist(),
         )

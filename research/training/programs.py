@@ -39,16 +39,10 @@ class Programs:
     def __init__(self, config: RunConfig, task: Task) -> None:
         self.config, self.task = config, task
         self.optimizer = make_optimizer(config.optimizer, 0.0)
-        self.state = State(*task.shapes, jax.eval_shape(self.optimizer.init, task.shapes[0]))
-        self._step = Settings(ANY_SEED, jnp.zeros(())), self.state, 0
+        params, statistics = task.shapes
+        self.state = State(params, statistics, jax.eval_shape(self.optimizer.init, params))
+        self._step = Settings(ANY_SEED, np.zeros(())), self.state, 0
         self._probes: dict[str, Program] = {}
-
-    @functools.cached_property
-    def batch(self) -> Program:
-        """`batch(training split, rows, seed, step)`."""
-        return self._trace(
-            self.task.batch, self.task.source.train, self.task.rows(0, 0), ANY_SEED, 0
-        )
 
     @functools.cached_property
     def update(self) -> Program:

@@ -3,7 +3,7 @@
 import os
 from collections import ChainMap
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -69,11 +69,7 @@ class Replay(Sequence[Step]):
     def __len__(self) -> int:
         return len(self.steps)
 
-    @overload
-    def __getitem__(self, index: int) -> Step: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Step]: ...
-    def __getitem__(self, index: int | slice) -> Step | list[Step]:
+    def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         trainer = self._go_to(index)
@@ -141,13 +137,10 @@ class Replay(Sequence[Step]):
 
     def _summarize(self, name: str, options: ProbeOptions) -> None:
         def measure() -> dict[str, Track]:
-            results = SUMMARIES[name](self, _Parameters(self), options).items()
-            return {
-                f"{name}/{key}": Track(
-                    self.steps[-1:], np.asarray(x)[None, None], _AXES.get(key, ())
-                )
-                for key, x in results
-            }
+            found = SUMMARIES[name](self, _Parameters(self), options)
+            stacked = {key: np.asarray(x)[None, None] for key, x in found.items()}
+            last = self.steps[-1:]
+            return {f"{name}/{k}": Track(last, x, _AXES.get(k, ())) for k, x in stacked.items()}
 
         with jax.default_matmul_precision(self.run.config.train.precision):
             # Its trace on two states stands for its code, and for the options.
@@ -156,7 +149,7 @@ class Replay(Sequence[Step]):
             self._store(name, traced.code.digest, measure)
 
     def _go_to(self, index: int) -> Trainer:
-        arrays = {name: saved[index][None] for name, saved in self._saved.items()}
+        arrays = {name: saved[index] for name, saved in self._saved.items()}
         self._trainer.restore(int(self.steps[index]), arrays)
         return self._trainer
 

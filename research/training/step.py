@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
-from jaxtyping import Array, PyTree, Scalar
+from jaxtyping import PyTree, Scalar
 
 from research import cpu
 from research.config import RunConfig
@@ -28,8 +28,8 @@ class State(NamedTuple):
 class Settings(NamedTuple):
     """The fields of a config that are arguments of its programs, so that runs can share those."""
 
-    seed: Array
-    learning_rate: Array  # Before the schedule.
+    seed: Any
+    learning_rate: Any  # Before the schedule.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import os
-import queue
 import re
 import shutil
 import threading
@@ -92,6 +91,11 @@ class Sweep:
                 self._add_job(seeds[start : start + MAX_SEEDS_TOGETHER], named)
         return [self._places[run.identity] for run in runs]
 
+    @property
+    def runs_left(self) -> int:
+        """How many runs the jobs hold."""
+        return sum(len(job.configs) for job in self.jobs)
+
     def record(self, studies: Sequence[store.Launched]) -> None:
         """Writes down the launch, and that today's code computes the stored runs that it uses."""
         store.record_launch(self.workdir, studies)
@@ -138,16 +142,10 @@ class Sweep:
 
     def train(self, finished: Callable[[Job], None] = lambda job: None) -> None:
         """Runs every job, on all local devices. A job that raises keeps its error to itself."""
-        waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        for job in self.jobs:
-            waiting.put(job)
+        waiting = iter(self.jobs)
 
         def work(device: Any) -> None:
-            while not self.stopping.is_set():
-                try:
-                    job = waiting.get_nowait()
-                except queue.Empty:
-                    return
+            while not self.stopping.is_set() and (job := next(waiting, None)):
                 try:
                     self._attempt(job, device)
                 except Exception as error:
@@ -211,9 +209,8 @@ class Sweep:
 
 def disk_bytes(jobs: Sequence[Job]) -> int:
     """What is still to be written, before compression."""
-    left = (1 - job.step / job.run.config.train.steps for job in jobs)
-    sizes = (job.run.disk_bytes * len(job.configs) for job in jobs)
-    return round(sum(share * size for share, size in zip(left, sizes, strict=True)))
+    left = (len(job.configs) * (1 - job.step / job.run.config.train.steps) for job in jobs)
+    return round(sum(runs * job.run.disk_bytes for runs, job in zip(left, jobs, strict=True)))
 
 
 def _open_or_create(job: Job) -> Folder:

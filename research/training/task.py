@@ -46,6 +46,7 @@ class Task:
       source: The data.
       criterion: The loss, with its value for guessing where that is known.
       batch_size: The number of examples in a step.
+      sampler: `batch` as a traced program.
       example: The shapes of a batch.
       shapes: Those of the parameters, and of the model's other state.
       parameters: How many numbers are trained.
@@ -61,12 +62,15 @@ class Task:
         with blamed_on(f"The data {source.dataset.name!r}"):
             source.check(self.batch_size)
             self.criterion, self._outputs = _criterion(LOSSES[loss], source, self.batch_size)
-            self.example = jax.eval_shape(self.batch, source.train, self.rows(0, 0), ANY_SEED, 0)
+            rows = jax.tree.map(lambda rows: rows[0], self.rows(0, range(1)))
+            self.sampler = trace(self.batch, source.train, rows, ANY_SEED, 0, derivatives=False)
+        self.example = self.sampler.shapes
         with blamed_on(f"The model {model.name or 'of the config'!r}"):
             build = functools.partial(self._build, *self._init_arguments(0, source.train))
             # A user's builder runs for real, since its model may close over arrays that it makes.
             parts = jax.eval_shape(Parts._make, build()) if model.name else jax.eval_shape(build)
-        self.shapes, self._rebuild = parts[:2], parts.rebuild
+        self.shapes: tuple[PyTree, PyTree] = parts[:2]
+        self._rebuild: Any = parts.rebuild
         self.parameters = sum(leaf.size for leaf in jax.tree.leaves(parts.params))
         if not 0 < self.parameters <= MAX_PARAMETERS:
             raise InputError(
@@ -106,14 +110,10 @@ class Task:
         changed = take_apart(model).state if state else {}
         return scalar_loss(result), (_metrics(result), {path: changed[path] for path in state})
 
-    def rows(self, seed: int, steps: int | range) -> Any:
-        """The training examples of a step, or of several. None means all that there are."""
-        examples = self.source.train.size
-        if self.batch_size >= examples:
-            return None
-        several = steps if isinstance(steps, range) else range(steps, steps + 1)
-        rows = batch_indices(seed, several, examples, self.batch_size)
-        return rows if several is steps else rows[0]
+    def rows(self, seed: int, steps: range) -> np.ndarray | None:
+        """The training examples of each of these steps. None means all that there are."""
+        examples, size = self.source.train.size, self.batch_size
+        return batch_indices(seed, steps, examples, size) if size < examples else None
 
     @functools.cached_property
     def initializer(self) -> Any:

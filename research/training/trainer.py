@@ -54,7 +54,7 @@ class Trainer:
         self.state = self._initial_state()
         self.names = _state_names(self.state)
         self.memory = {name: self._blank() for name in self.config.probes if PROBES[name].remembers}
-        self.batch = self._put(programs.batch)
+        self.batch = self._put(task.sampler)
         self.options = loops.Options(
             mesh,
             tiny_on_cpu=task.is_tiny and jax.default_backend() == "cpu",
@@ -104,7 +104,8 @@ class Trainer:
 
     def restore(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
         """Goes to `step`, with these arrays in place of those of the same name."""
-        leaves = self._put([arrays.get(name, now) for name, now in self.checkpoint().items()])
+        now = self.checkpoint().items()
+        leaves = self._put([arrays[n].reshape(x.shape) if n in arrays else x for n, x in now])
         structure = jax.tree.structure((self.state, self.memory))
         self.state, self.memory = jax.tree.unflatten(structure, leaves)
         self.step, self.done = step, False
