@@ -62,7 +62,7 @@ class Parts(NamedTuple):
     params: PyTree  # The trainable arrays, as nested dicts. A pytree of nothing else is itself.
     state: dict[str, Any]  # Its other arrays, by path.
     rebuild: Callable[[PyTree, Mapping[str, Any]], Any]  # Makes a new model from the two.
-    static: Any  # All the rest. While it stays equal, so does what the model computes.
+    static: Any = None  # All the rest. While it stays equal, so does what the model computes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +133,7 @@ def take_apart(model: Any) -> Parts:
         )
     # Both trees hold, in place of each array, its index among the leaves.
     is_plain = tree is model and len(paths) == len(leaves) and not _has_collections(tree)
-    trained = structure.unflatten(range(len(leaves))) if is_plain else _nest(paths)
+    trained = jax.tree.unflatten(structure, range(len(leaves))) if is_plain else _nest(paths)
     others = {
         path_name(keys): i for i, (keys, x) in enumerate(found) if i not in paths and _is_array(x)
     }
@@ -144,10 +144,10 @@ def take_apart(model: Any) -> Parts:
     def rebuild(params: PyTree, state: Mapping[str, Any]) -> Any:
         new = dict(zip(jax.tree.leaves(trained), jax.tree.leaves(params), strict=True))
         new |= {others[path]: value for path, value in state.items()}
-        return assemble(structure.unflatten(new.get(i, leaf) for i, leaf in enumerate(rest)))
+        return assemble(jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(rest)]))
 
-    arrays = jax.tree.map(leaves.__getitem__, (trained, others))
-    return Parts(*arrays, rebuild, (structure, rest, graph))
+    params, state = jax.tree.map(leaves.__getitem__, (trained, others))
+    return Parts(params, state, rebuild, (structure, rest, graph))
 
 
 def parameters(model: Any) -> PyTree:
