@@ -282,7 +282,7 @@ def test_the_comparison_draws_every_probe_and_marks_divergence(tmp_path, runs):
     made = report(tmp_path, [*runs, *diverged], None)
     assert made.errors == []
     drawn = {path.stem.removeprefix("toy-") for path in (tmp_path / "figures").glob("*.png")}
-    assert drawn == {"final", "curves", "drift", "drift_by_layer", "histograms"}
+    assert drawn == {"final", "curves", "drift", "histograms"}
     curves = pd.read_csv(tmp_path / "figures/toy-curves.csv")
     assert set(curves.series) == {"relu", "elu, seed 0 (did not converge)"}
     table = summary_table(Runs([*runs, *diverged])).set_index("arm")
@@ -296,8 +296,7 @@ def test_the_comparison_says_where_values_are_infinite(tmp_path):
         "probe/b": ([[1, np.inf], [np.nan, 2]], ("layer",)),
     }
     runs = stored(tmp_path / "run", tracks=tracks)
-    by_step, by_layer = (figure.make(runs).axes for figure in comparison(runs).figures[-2:])
-    *means, scalar = *by_layer, *by_step
+    *means, scalar = comparison(runs).figures[-1].make(runs).axes
     assert {ax.texts[0].get_text() for ax in means} == {"NaN and infinite values are left out"}
     assert scalar.texts[0].get_text() == "infinite values are left out"
     assert [marks.get_marker() for marks in scalar.lines[1:]] == ["^", "v"]

@@ -74,11 +74,11 @@ def test_the_facts_invent_nothing(deep_report):
 
 def test_layers_are_named_where_they_fit_and_all_in_the_csv(deep_report):
     workdir, _, figures = deep_report
-    (ax,) = figures["activations_by_layer"].axes
-    ticks = [label.get_text().split() for label in ax.get_xticklabels()]
-    assert 20 < len(ticks) < len(LAYERS)
+    _, ax = figures["activations"].axes
+    ticks = [label.get_text().replace("\n", "").split() for label in ax.get_xticklabels()]
+    assert 10 < len(ticks) < len(LAYERS)
     assert all(LAYERS[int(number) - 1] == name for number, name in ticks)
-    assert pd.read_csv(workdir / "figures/toy-activations_by_layer.csv").name.tolist() == LAYERS
+    assert pd.read_csv(workdir / "figures/toy-activations.csv").name.dropna().tolist() == LAYERS
     assert figures["histograms"].axes[0].get_xlabel() == f"pre-activation after {LAYERS[-4]}"
 
 

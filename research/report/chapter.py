@@ -1,15 +1,13 @@
 """One section of the report: what the launcher gives, and what the page says about it."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from research.config import RECORDED
 from research.report.grouping import failures
-from research.report.health import Diagnosed
 from research.report.results import Results
 from research.report.study import Study
-from research.store.runs import DataFacts, Runs
+from research.store.runs import DataFacts, Run, Runs
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Chapter:
     section: Section  # What the launcher gave.
     results: list[Results]  # One for each value of a swept field, and then the comparison.
     raised: dict[str, list[str]]  # The runs behind each error.
-    diagnosed: list[Diagnosed]  # The runs that were diagnosed.
+    diagnosed: list[tuple[str, Run]]  # The runs that were diagnosed, each with its arm's label.
     findings_file: str  # The CSV of their findings.
 
     @property
@@ -42,16 +40,9 @@ class Chapter:
         return self.section.study.title if self.section.study else self.section.name
 
     @property
-    def question(self) -> str:
-        """The question that stands under the heading."""
-        if self.results:
-            return self.results[0].study.question
-        return "" if self.section.runs else "No runs are stored."
-
-    @property
-    def verdicts(self) -> Counter[str]:
-        """How many claims have each verdict."""
-        return Counter(j.evidence.verdict for part in self.results for j in part.claims)
+    def sick(self) -> list[tuple[str, Run]]:
+        """Those of the diagnosed runs that have a finding."""
+        return [(label, run) for label, run in self.diagnosed if any(run.findings.values())]
 
     @property
     def facts(self) -> dict[str, list[str]]:

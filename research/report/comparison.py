@@ -8,13 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from research.report.fitting import inches, wrap
-from research.report.grouping import (
-    arms,
-    final_values,
-    scalars,
-    summary_table,
-    with_outcome,
-)
+from research.report.grouping import arms, final_values, scalars, summary_table, with_outcome
 from research.report.parts import bands, ridge
 from research.report.points import record, series_name
 from research.report.study import Exhibit, Study
@@ -36,7 +30,7 @@ TITLES = {
 }
 AXIS_LABELS = {"layer": "layer, from the input", "size": "step size / learning rate"}
 HELD_OUT = ("val/", "valid/", "validation/", "eval/", "test/")
-MAX_PANELS, MAX_ROWS, MAX_NAMES = 12, 64, 60
+MAX_PANELS, MAX_ROWS, MAX_NAMES = 12, 64, 15
 
 
 def comparison(runs: Runs) -> Study:
@@ -62,15 +56,9 @@ def _figure(name: str, title: str, draw: Callable[..., Figure], *args: Any) -> E
 
 
 def _figures(shown: Arms) -> Iterator[Exhibit[Figure]]:
-    runs = _runs(shown)
-    same_layers = all(run.layers == runs[0].layers for run in runs)
-    for prefix, group in views(runs).items():
-        name, title = prefix or "series", TITLES.get(prefix, prefix)
-        by_name = [view for view in group if same_layers and view.axis == "layer"]
-        for lot in _lots([view for view in group if view not in by_name], MAX_PANELS):
-            yield _figure(name, title, draw, shown, lot)
-        for lot in _lots(by_name, MAX_PANELS // 2):
-            yield _figure(f"{name}_by_layer", f"{title}, by layer", draw_by_layer, shown, lot)
+    for prefix, group in views(_runs(shown)).items():
+        for lot in _lots(group, MAX_PANELS):
+            yield _figure(prefix or "series", TITLES.get(prefix, prefix), draw, shown, lot)
     if histograms := _those(shown, lambda run: HISTOGRAM in run.series_names):
         yield _figure("histograms", "Activation histograms", ridges, histograms)
 
@@ -100,27 +88,7 @@ def draw(shown: Arms, group: list[View]) -> Figure:
     columns = 3 if len(group) % 2 else 2
     figure, axes = panels([view.title for view in group], columns=columns, height=1.8)
     for ax, view in zip(axes, group, strict=True):
-        _panel(ax, shown, view)
-    legend(figure)
-    return figure
-
-
-def draw_by_layer(shown: Arms, group: list[View]) -> Figure:
-    """Means over steps, with the layers in call order. The CSV names those that the axis skips."""
-    layers = enumerate(_runs(shown)[0].layers, 1)
-    names = [wrap(f"{number}  {layer}", 2.2, 8) for number, layer in layers]
-    longest = inches("\n".join(names), 8)
-    upright = len(names) * (longest + 0.1) > PAGE_WIDTH - 2
-    figure, axes = panels(len(group), columns=1, sharex=True)
-    figure.set_size_inches(PAGE_WIDTH, 1.3 * len(group) + 0.4 + (longest if upright else 0))
-    for ax, view in zip(axes, group, strict=True):
-        _panel(ax, shown, view)
-        ax.set_xlabel("")
-    places = range(1, len(names) + 1)
-    stride = -(-len(names) // MAX_NAMES)  # More never fit, and each tick takes time.
-    axes[-1].set_xticks(places[::stride], names[::stride])
-    axes[-1].set_xlim(0.5, len(names) + 0.5)
-    axes[-1].tick_params("x", labelrotation=90 if upright else 0, labelsize=8)
+        _panel(figure, ax, shown, view)
     legend(figure)
     return figure
 
@@ -139,33 +107,39 @@ def ridges(shown: Arms) -> Figure:
     return figure
 
 
-def _panel(ax: Axes, shown: Arms, view: View) -> None:
+def _panel(figure: Figure, ax: Axes, shown: Arms, view: View) -> None:
     having = _those(shown, view.applies_to)
     dots = {} if view.axis == "step" else {"marker": "."}  # They show a value between two gaps.
     bands(ax, having, view, colour=colours(shown), linewidth=0.9, **dots)
+    ax.set(xlabel=AXIS_LABELS.get(view.axis, view.axis), ylabel=view.quantity)
     if view.axis == "layer":
         for curve in ax.lines:
             if arm := having.get(series_name(curve)):
                 record(curve, name=arm[0].layers)
-    ax.set(xlabel=AXIS_LABELS.get(view.axis, view.axis), ylabel=view.quantity)
+        layers, *others = {tuple(run.layers) for run in _runs(having)}
+        if not others:
+            places = range(1, len(layers) + 1, -(-len(layers) // MAX_NAMES))
+            names = [wrap(f"{place}  {layers[place - 1]}", 1.6) for place in places]
+            ax.set_xticks(places, names, rotation=90)
+            figure.set_figheight(figure.get_figheight() + max(map(inches, names)))
     low, high = ax.dataLim.intervaly
     if 0 < 30 * low < high and not view.series.endswith("accuracy"):
         log_scale(ax)
     if view.axis == "size":
         ax.set_xscale("log")
-    if kinds := sorted({kind for run in _runs(having) for kind in _left_out(run, view)}):
+    if kinds := _left_out(_runs(having), view):
         ax.margins(y=0.2)  # Room for the note.
         note(ax, f"{' and '.join(kinds)} values are left out")
 
 
-def _left_out(run: Run, view: View) -> Iterator[str]:
+def _left_out(runs: Runs, view: View) -> list[str]:
     """Such as the cosine of a gradient that is exactly 0, or a trial step that overflowed."""
-    if run.status != "diverged":
-        values = run.series(view.series).values
-        if "unit" not in view.axes and np.isnan(values).any():  # Units are padded with NaN.
-            yield "NaN"
-        if np.isinf(values).any():
-            yield "infinite"
+    sound = [run.series(view.series).values for run in runs if run.status != "diverged"]
+    # Units are padded with NaN.
+    tests = (
+        {"infinite": np.isinf} if "unit" in view.axes else {"NaN": np.isnan, "infinite": np.isinf}
+    )
+    return [kind for kind, test in tests.items() if any(test(values).any() for values in sound)]
 
 
 def _results(runs: Runs) -> list[str]:

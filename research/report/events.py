@@ -1,6 +1,6 @@
 """TensorBoard events for a run: its scalars, its histograms and the graph of its layers."""
 
-import hashlib
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,10 +25,8 @@ Entry = tuple[int, dict[str, Any]]  # A step, and the fields of a summary's valu
 
 def write_events(files: Files, folder: str, run: Run) -> None:
     """Writes a run's events. The file is named after the run's state, so a redraw finds it done."""
-    state = f"{run.folder.identities()[run.member]} {run.step} {run.series_names}"
-    path = files.path(
-        f"{folder}/events.out.tfevents.{hashlib.sha256(state.encode()).hexdigest():.12}"
-    )
+    state = f"{run.path.name} {run.member} {run.step} {run.series_names}"
+    path = files.path(f"{folder}/events.out.tfevents.{zlib.crc32(state.encode()):08x}")
     if path.exists():
         return
     weights = {name: run.weights(name) for name in run.weight_names}

@@ -37,7 +37,6 @@ class Shown:
     stem: str  # The path of its files, without an ending.
     formats: tuple[str, ...] = ()  # Their endings.
     png: str = ""  # A figure's image, in base 64.
-    inches: tuple[float, ...] = ()  # Its width and height.
     cells: pd.DataFrame | None = None  # A table's text.
     absent: str = ""  # Why it is not shown.
 
@@ -123,7 +122,7 @@ class Analyst:
         figure.savefig(self.files.path(f"{shown.stem}.pdf"), metadata=metadata)
         write_csv(self.files.path(f"{shown.stem}.csv"), drawn)
         shown.png = base64.b64encode(png.getvalue()).decode()
-        shown.inches, shown.formats = tuple(figure.get_size_inches()), ("pdf", "png", "csv")
+        shown.formats = "pdf", "png", "csv"
 
     def _save_table(self, shown: Shown, table: pd.DataFrame) -> None:
         table = flatten(_expect(pd.DataFrame, table))

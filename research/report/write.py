@@ -15,7 +15,7 @@ from research.report.events import write_events
 from research.report.evidence import inconclusive
 from research.report.files import EVENTS, FIGURES, Files, write_csv
 from research.report.grouping import arms, describe, split
-from research.report.health import diagnoses, findings_table, raised
+from research.report.health import findings_table, kinds, raised
 from research.report.results import Analyst, Results, finished_only
 from research.report.study import Study
 
@@ -38,7 +38,11 @@ def write_report(workdir: Path, sections: Sequence[Section]) -> Report:
     claims = [record for chapter in chapters for record in _records(chapter)]
     text = json.dumps(claims, indent=2, ensure_ascii=False, allow_nan=False)
     _replace(workdir / "claims.json", text + "\n")
-    _replace(workdir / "report.html", _page().render(chapters=chapters, errors=analyst.errors))
+    template = Path(__file__).with_name("page.html.jinja").read_text("utf-8")
+    page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined)
+    _replace(
+        workdir / "report.html", page.render(chapters=chapters, errors=analyst.errors, kinds=kinds)
+    )
     return Report(workdir / "report.html", claims, analyst.errors)
 
 
@@ -49,7 +53,7 @@ def _chapter(section: Section, analyst: Analyst) -> Chapter:
         folder = files.stem(EVENTS, section.name, label)
         analyst.attempt(folder, partial(write_events, files, folder, run))
     findings_file = ""
-    if diagnosed := list(diagnoses(every)):
+    if diagnosed := [(label, run) for label, arm in every.items() for run in arm if run.findings]:
         findings_file = f"{files.stem(FIGURES, section.name, 'findings')}.csv"
         write_csv(files.path(findings_file), findings_table(diagnosed))
     return Chapter(section, results, raised(every), diagnosed, findings_file)
@@ -96,16 +100,6 @@ def _records(chapter: Chapter) -> list[dict[str, Any]]:
             for judged in part.claims
         ]
     return records
-
-
-def _page() -> jinja2.Template:
-    return jinja2.Template(
-        Path(__file__).with_name("page.html.jinja").read_text("utf-8"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
 
 
 def _replace(path: Path, text: str) -> None:
