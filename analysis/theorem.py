@@ -42,10 +42,10 @@ def norm_gradient(step: Any) -> dict[str, Array]:
 
     def arguments(name: str) -> list[Array]:
         if name not in normalized:
-            return [jnp.full((1, 1), jnp.nan)] * 4
+            return [jnp.full((1, TRACKED_UNITS), jnp.nan)] * 4
         before, after = calls[f"{name} kernel"], calls[f"{name} norm"]
         arrays = before.output, before.gradient, after.gradient, step.params[name]["scale"][None]
-        return [array[:, :TRACKED_UNITS] for array in arrays]
+        return [tracked(array) for array in arrays]
 
     return map_alike(both_sides, [arguments(name) for name in step.layers])
 
@@ -56,7 +56,7 @@ def both_sides(y: Array, d: Array, g: Array, gamma: Array) -> dict[str, Array]:
     yhat = (y - y.mean(0)) / sigma
     left = jnp.square(g).sum(0) - (g.sum(0) ** 2 + (g * yhat).sum(0) ** 2) / len(y)
     predicted = (gamma[0] / sigma) ** 2 * left
-    return {"measured": tracked(jnp.square(d).sum(0)), "predicted": tracked(predicted)}
+    return {"measured": jnp.square(d).sum(0), "predicted": predicted}
 
 
 PROBES["norm_gradient"] = Probe(norm_gradient, BY_UNIT)

@@ -15,7 +15,7 @@ from jax import Array
 from research.errors import NoUpdate
 from research.probes.common import map_alike
 from research.probes.drift import gradient_drift
-from research.probes.layer_activations import MISSING, describe, histogram, non_linearities
+from research.probes.layer_activations import describe, histogram, non_linearities
 from research.probes.layer_stats import layer_stats
 from research.probes.sharpness import sharpness
 from research.probes.step_sweep import step_sweep
@@ -69,23 +69,23 @@ def activations(step: "Step") -> dict[str, Array]:
     are NaN at the last step of a recorded loop.
     """
 
-    def of_layer(now: Any, following: Any) -> dict[str, Array]:
-        stats = describe(*now)._asdict()
-        stats["unit_histogram"], stats["unit_low"], stats["unit_high"] = histogram(now[0][:, 0])
-        for prefix, (x, *_) in (("unit", now), ("next_unit", following)):
-            stats[f"{prefix}_mean"] = tracked(x[:, :TRACKED_UNITS].mean(0))
-            stats[f"{prefix}_variance"] = tracked(x[:, :TRACKED_UNITS].var(0))
-        return stats
-
     def at(step: "Step") -> list[Any]:
         return non_linearities(capture(step.loss, step.params, step.layers, backward=False))
 
+    def of_layer(now: Any, later: Array) -> dict[str, Array]:
+        stats = describe(*now)._asdict()
+        stats["unit_histogram"], stats["unit_low"], stats["unit_high"] = histogram(now[0][:, 0])
+        both = jnp.stack([tracked(now[0]), tracked(later)])
+        stats["unit_mean"], stats["next_unit_mean"] = both.mean(1)
+        stats["unit_variance"], stats["next_unit_variance"] = both.var(1)
+        return stats
+
     now = at(step)
     try:
-        following = at(step.following())
+        later = [x for x, *_ in at(step.following())]
     except NoUpdate:
-        following = [MISSING] * len(now)
-    return map_alike(of_layer, list(zip(now, following, strict=True)))
+        later = [x * jnp.nan for x, *_ in now]
+    return map_alike(of_layer, list(zip(now, later, strict=True)))
 
 
 def warm_sharpness(step: "Step") -> dict[str, Any]:
@@ -95,9 +95,9 @@ def warm_sharpness(step: "Step") -> dict[str, Any]:
     return {**kept, "memory": found.vector}
 
 
-def tracked(values: Array) -> Array:
-    """The values of the first units, padded with NaN where a layer has fewer."""
-    return jnp.pad(values, (0, TRACKED_UNITS), constant_values=jnp.nan)[:TRACKED_UNITS]
+def tracked(x: Array) -> Array:
+    """The first columns of a matrix, padded with NaN where it has fewer."""
+    return jnp.pad(x, ((0, 0), (0, TRACKED_UNITS)), constant_values=jnp.nan)[:, :TRACKED_UNITS]
 
 
 BY_UNIT: dict[int | str, tuple[str, ...]] = {1: ("layer",), 2: ("layer", "unit")}

@@ -113,7 +113,8 @@ def pure(loss: Callable[..., Any], model: Any, batch: Any = None) -> Objective:
             return scalar_loss(loss(*arguments))
 
     try:
-        program = trace(evaluate, params, examples, state)
+        with without_rewrites():  # Probes read the plain operations, and then speed them up.
+            program = trace(evaluate, params, examples, state)
     except Exception as error:
         if _is_train_state(model):
             error.add_note(_WHOLE_STATE)

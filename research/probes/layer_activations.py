@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, PyTree, Scalar
 
 from research.probes.common import Loss, Model, map_alike, probe
@@ -14,7 +13,6 @@ from research.tracing.capture import Capture, capture_groups, named_groups
 from research.tracing.layers import Layers
 
 HISTOGRAM_BINS = 32
-MISSING = np.full((1, 1), np.nan, np.float32), None, None  # Stands for a layer that was not found.
 
 
 class ActivationStats(NamedTuple):
@@ -88,9 +86,10 @@ def _layer_activations(loss: Loss, params: PyTree, batch: Any, groups: Any) -> A
 
 
 def non_linearities(captured: Capture) -> list[tuple[Any, Any, Any]]:
-    """The arguments of `describe` for each layer."""
+    """The arguments of `describe` for each layer. One that was not found has a single NaN."""
+    missing = jnp.full((1, 1), jnp.nan), None, None
     calls = captured.last_calls().values()
-    return [(call.preactivation, call.activated, call.slope) if call else MISSING for call in calls]
+    return [(call.preactivation, call.activated, call.slope) if call else missing for call in calls]
 
 
 def describe(x: Array, activated: Array | None, slope: Array | None) -> ActivationStats:

@@ -51,26 +51,20 @@ class Paths:
         alone = len(readers) == 1 and readers[0] not in self.contacts
         return self.nodes[readers[0]] if alone else None
 
-    def follow(self, start: Units) -> tuple[Units, Units, list[Node]]:
-        """The output of the layer at `start`, and its non-linearity's input and operations.
+    def follow(self, output: Units) -> tuple[Units, list[Node]]:
+        """The input and the operations of the non-linearity that a layer's output feeds.
 
-        If it feeds none, the input is the output with any noise that is added to it. A product
-        in a transformed space, as `fast_convolutions` may make, is finished when its units return.
+        If it feeds none, they are the output with any noise that is added to it, and no operations.
         """
-        output, noisy, value, transformed = start, None, start.value, False
-        axes: tuple[int, ...] | None = start.axes
-        sizes = tuple(value.shape[axis] for axis in start.axes)
-        while (node := self.only_reader(value)) and _passes_on(node, value):
-            transformed |= node.name == "dot_general" and axes is None
-            value, axes = node.outputs[0], _axes_after(node, value, axes, sizes)
-            if transformed and axes is not None:
-                output, transformed = Units(value, axes), False
-            if node.name in SUMS and axes is not None and _is_alone(node):
-                noisy = Units(value, axes)
-        nodes = self._non_linearity(value)
-        if not nodes or not value.shape:
-            return output, noisy or output, []
-        return output, Units(value, (len(value.shape) - 1,) if axes is None else axes), nodes
+        noisy = at = output
+        while (node := self.only_reader(at.value)) and _passes_on(node, at.value):
+            at = Units(node.outputs[0], _axes_after(node, *at))
+            if node.name in SUMS and _is_alone(node) and at.axes:
+                noisy = at
+        nodes = self._non_linearity(at.value)
+        if not nodes or not at.value.shape:
+            return noisy, []
+        return Units(at.value, at.axes or (len(at.value.shape) - 1,)), nodes
 
     def _non_linearity(self, start: Value) -> list[Node]:
         """The longest elementwise function of `start` alone that all of its uses go through."""
@@ -127,24 +121,20 @@ def _is_alone(node: Node) -> bool:
 
 
 def _passes_on(node: Node, value: Value) -> bool:
-    """Whether this is a change of layout, a pool, noise, or the sum that ends a residual branch."""
+    """Whether this is a change of layout, a pool, a fixed product, noise or a residual sum."""
     if node.name in ("mul", "div", "dot_general"):
         return _is_alone(node) and (node.name != "div" or node.inputs[0] is value)
     return node.name in (*RESHAPES, *MOVES, "transpose") or _is_linear(node, [value])
 
 
-def _axes_after(
-    node: Node, before: Value, axes: tuple[int, ...] | None, sizes: tuple[int, ...]
-) -> tuple[int, ...] | None:
-    """Where the unit axes, of these sizes, are in the node's output. None if they are lost."""
-    shape = node.outputs[0].shape
-    if node.name == "dot_general":
-        return None
-    if axes is not None and node.name == "transpose":
+def _axes_after(node: Node, before: Value, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """Where the unit axes of `before` are in the node's output. There are none if they are lost."""
+    shape, sizes = node.outputs[0].shape, tuple(before.shape[axis] for axis in axes)
+    if node.name == "transpose":
         return tuple(node.params["permutation"].index(axis) for axis in axes)
-    if axes is not None and node.name == "broadcast_in_dim":
+    if node.name == "broadcast_in_dim":
         return tuple(node.params["broadcast_dimensions"][axis] for axis in axes)
-    if node.name in RESHAPES and shape != before.shape:
+    if node.name in (*RESHAPES, "dot_general") and shape != before.shape:
         first = len(shape) - len(sizes)
-        return tuple(range(first, len(shape))) if shape[first:] == sizes else None
-    return axes if axes is not None and tuple(shape[axis] for axis in axes) == sizes else None
+        return tuple(range(first, len(shape))) if shape[first:] == sizes else ()
+    return axes if tuple(shape[axis] for axis in axes) == sizes else ()

@@ -102,7 +102,7 @@ def find_sites(
         if not kernel and before in sites and _continues(sites[before], layer, weights):
             earlier, kernel, *_ = sites.pop(before)
             weights = earlier.weights._replace(leaves=earlier.weights.leaves | weights.leaves)
-        sites[index] = Site(Role(layer, weights), kernel, *paths.follow(output))
+        sites[index] = Site(Role(layer, weights), kernel, output, *paths.follow(output))
 
     def leaves_at(indices: Any) -> frozenset[int]:
         return frozenset().union(*(w.leaves for i in indices for w in contacts[i].values()))
