@@ -205,7 +205,8 @@ def test_the_probe_sees_what_a_built_in_net_gives_its_activations(shape, options
     model = RunConfig().set(**options).model
     specs = layer_specs(model, shape, 3)
     kernels = {
-        name: model.init_scale * normal(*spec.kernel_shape[:-1], spec.width)
+        name: model.init_scale
+        * normal(*spec.kernel_shape[:-1], spec.kernel_shape[-1] * spec.pieces)
         for name, spec in specs.items()
     }
     seen, activate = [], Activation.__call__
@@ -213,10 +214,12 @@ def test_the_probe_sees_what_a_built_in_net_gives_its_activations(shape, options
 
     @jax.jit
     def both(kernels, x, key):
-        graph, params, rest = nnx.split(Network(specs, kernels), nnx.Param, ...)
+        network = Network(specs, kernels)
+        network.noise_key = key
+        graph, params, rest = nnx.split(network, nnx.Param, ...)
 
         def loss(params):
-            return jnp.square(nnx.merge(graph, params, rest, copy=True)(x, key) - 1).mean()
+            return jnp.square(nnx.merge(graph, params, rest, copy=True)(x) - 1).mean()
 
         loss(params)
         inputs = [y.reshape(-1, y.shape[-1]) for y in seen]
