@@ -48,8 +48,7 @@ def _plain(name: str) -> str:
 
 def _read_copy(source: Source, folder: Path, own: bool) -> dict[str, bytes]:
     """The set's files in one folder. `own` marks the folder that a download would overwrite."""
-    files: dict[str, bytes] = {}
-    damaged, foreign = [], []
+    files, problems, is_twins = {}, {}, False
     for name, path, content in _candidates(source, folder):
         md5 = hashlib.md5(content, usedforsecurity=False).hexdigest()
         if md5 == source.files[name]:
@@ -58,17 +57,15 @@ def _read_copy(source: Source, folder: Path, own: bool) -> dict[str, bytes]:
                 return files
         # MNIST and Fashion-MNIST share their file names, so only content tells them apart.
         elif owner := next((s.name for s in SOURCES if s.files.get(name) == md5), None):
-            foreign.append((name, f"{path} belongs to {owner}, not {source.name}. Move it away."))
+            problems[name] = f"{path} belongs to {owner}, not {source.name}. Move it away."
+            is_twins = not own
         else:
-            damaged.append((name, f"{path} is truncated or corrupt: its checksum fails. {REPAIR}"))
-
-    if not files and not (own and foreign) and (foreign or not damaged):
-        return {}  # The folder is empty, or another set's.
-    for name, message in foreign + damaged:
-        if name not in files:
-            raise InputError(message)
-    missing = ", ".join(name for name in source.files if name not in files)
-    raise InputError(f"The copy of {source.name} in {folder} is missing {missing}. {REPAIR}")
+            problems[name] = f"{path} is truncated or corrupt: its checksum fails. {REPAIR}"
+    if not files and (is_twins or not problems):
+        return {}  # The folder is another set's, or empty.
+    missing = [name for name in source.files if name not in files]
+    absent = f"The copy of {source.name} in {folder} is missing {', '.join(missing)}. {REPAIR}"
+    raise InputError(next(filter(None, map(problems.get, missing)), absent))
 
 
 def _candidates(source: Source, folder: Path) -> Iterator[tuple[str, Path, bytes]]:

@@ -11,7 +11,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -157,28 +157,23 @@ class Folder:
             by_step = {str(step): found for step, found in findings.items()}
             self.update(findings={**self.manifest.get("findings", {}), str(member): by_step})
 
-    def stamp(self, probe: str, member: int) -> str | None:
-        """The options with which this probe was last added to a finished member, if it was."""
-        return self.manifest.get("stamps", {}).get(f"{probe}@{member}")
-
     def set_for_member(
-        self, probe: str, member: int, stamp: str, tracks: Mapping[str, Track]
+        self, probe: str, member: int, stamp: str, measure: Callable[[], Mapping[str, Track]]
     ) -> None:
-        """Adds a probe's results to a finished member, in place of any that were added before."""
+        """Adds a probe's results to a finished member, in place of any that were added before.
 
-        def stays(key: str) -> bool:
-            return not (key.startswith(f"{probe}/") and key.endswith(f"@{member}"))
-
+        `stamp` stands for the probe's code and options. If it is as last time, nothing is done.
+        """
+        if self.manifest.get("stamps", {}).get(f"{probe}@{member}") == stamp:
+            return
+        tracks = {f"{key}@{member}": track for key, track in measure().items()}
         with self._amending():
-            now = self.manifest
-            self.manifest = now | {
-                "segments": {
-                    name: [*filter(stays, keys)] for name, keys in now["segments"].items()
-                },
-                "tracks": {key: axes for key, axes in now["tracks"].items() if stays(key)},
-            }
-            stamps = {**now.get("stamps", {}), f"{probe}@{member}": stamp}
-            self._add_segment({f"{key}@{member}": t for key, t in tracks.items()}, stamps=stamps)
+            own = (key for key in self.manifest["tracks"] if key.endswith(f"@{member}"))
+            for key in [key for key in own if key.startswith(f"{probe}/")]:
+                del self.manifest["tracks"][key]
+                next(keys for keys in self.manifest["segments"].values() if key in keys).remove(key)
+            stamps = {**self.manifest.get("stamps", {}), f"{probe}@{member}": stamp}
+            self._add_segment(tracks, stamps=stamps)
 
     @contextlib.contextmanager
     def _amending(self) -> Iterator[None]:

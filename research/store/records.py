@@ -41,20 +41,15 @@ class Records:
         if dims:
             self._dims[name] = dims
 
-    def tracks(self, buffers: dict[str, np.ndarray] | None = None) -> dict[str, Track]:
-        """Empties the records into tracks, whose values last until `buffers` is passed again.
-
-        Reusing the buffers saves the page faults of fresh memory, which cost more than the copy.
-        """
-        tracks, buffers = {}, {} if buffers is None else buffers
+    def tracks(self) -> dict[str, Track]:
+        """Empties the records into one track for each name."""
+        tracks = {}
         for name in list(self._entries):
             entries = self._entries.pop(name)
-            steps = np.concatenate([np.atleast_1d(at) for at, _ in entries])
-            blocks = [values if np.ndim(at) else np.asarray(values)[None] for at, values in entries]
-            if len(buffers.get(name, ())) < len(steps):
-                room = 2 * len(steps)  # Untouched, it costs nothing, and later saves vary in size.
-                buffers[name] = np.empty((room, *blocks[0].shape[1:]), blocks[0].dtype)
-            joined = np.concatenate(blocks, out=buffers[name][: len(steps)])
-            unnamed = tuple(f"axis_{i}" for i in range(joined.ndim - 2))
-            tracks[name] = Track(steps, joined, self._dims.get(name, unnamed))
+            steps = np.hstack([at for at, _ in entries])
+            values = np.concatenate(
+                [x if np.ndim(at) else np.asarray(x)[None] for at, x in entries]
+            )
+            unnamed = tuple(f"axis_{i}" for i in range(values.ndim - 2))
+            tracks[name] = Track(steps, values, self._dims.get(name, unnamed))
         return tracks

@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections import UserList
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -174,21 +174,8 @@ class Run:
         return steps[kept], values[kept].reshape(-1, *shape)
 
 
-class Runs(Sequence[Run]):
+class Runs(UserList[Run]):
     """Runs to select from by config field, named in full or by its unique last part."""
-
-    def __init__(self, runs: Iterable[Run]) -> None:
-        self._runs = list(runs)
-
-    @overload
-    def __getitem__(self, index: int) -> Run: ...
-    @overload
-    def __getitem__(self, index: slice) -> "Runs": ...
-    def __getitem__(self, index: int | slice) -> "Run | Runs":
-        return Runs(self._runs[index]) if isinstance(index, slice) else self._runs[index]
-
-    def __len__(self) -> int:
-        return len(self._runs)
 
     def __repr__(self) -> str:
         return f"Runs({len(self)} runs, varying {', '.join(self.varying()) or 'nothing'})"

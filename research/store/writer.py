@@ -20,7 +20,6 @@ class Writer:
     def __init__(self, folder: Folder, provenance: dict[str, Any]) -> None:
         self._folder, self._history = folder, [*folder.manifest["provenance"], provenance]
         self._thread = ThreadPoolExecutor(1)
-        self._buffers: dict[str, np.ndarray] = {}
         self._writing = self._thread.submit(lambda: None)
         self._saved_at = time.monotonic()
 
@@ -41,5 +40,4 @@ class Writer:
 
     def _write(self, records: Records, state: Mapping[str, Any], progress: dict[str, Any]) -> None:
         arrays = {name: np.asarray(array) for name, array in state.items()}
-        tracks = records.tracks(self._buffers)
-        self._folder.append(tracks, arrays, provenance=self._history, **progress)
+        self._folder.append(records.tracks(), arrays, provenance=self._history, **progress)

@@ -123,8 +123,7 @@ class Replay(Sequence[Step]):
             )
 
     def _store(self, name: str, stamp: str, measure: Callable[[], dict[str, Track]]) -> None:
-        if self.run.folder.stamp(name, self.run.member) != stamp:
-            self.run.folder.set_for_member(name, self.run.member, stamp, measure())
+        self.run.folder.set_for_member(name, self.run.member, stamp, measure)
 
     def _each_step(self, name: str) -> dict[str, Track]:
         folder = self.run.folder

@@ -88,7 +88,10 @@ def _prepare(builder: tfds.core.DatasetBuilder, data_dir: Path, manual_dir: Path
     config = tfds.download.DownloadConfig(manual_dir=manual_dir, try_download_gcs=False)
     try:
         _check_reachable(builder, manual_dir)
-        _keep_tensorflow_off_gpus()
+        import tensorflow as tf
+
+        with suppress(RuntimeError):  # The user's own code has already started TensorFlow.
+            tf.config.set_visible_devices([], "GPU")  # It would take the memory that JAX needs.
         with FileLock(data_dir / "downloads" / f"{builder.name}.lock"):
             builder.download_and_prepare(file_format="array_record", download_config=config)
     except ImportError:
@@ -98,13 +101,6 @@ def _prepare(builder: tfds.core.DatasetBuilder, data_dir: Path, manual_dir: Path
             f"Preparing it in {data_dir} failed: {str(error).rstrip('.')}. Check the network and "
             f"that the folder is writable, or put the set's files in {manual_dir}."
         ) from error
-
-
-def _keep_tensorflow_off_gpus() -> None:
-    import tensorflow as tf
-
-    with suppress(RuntimeError):  # The user's own code has already started TensorFlow.
-        tf.config.set_visible_devices([], "GPU")  # It would take the memory that JAX needs.
 
 
 def _check_reachable(builder: tfds.core.DatasetBuilder, manual_dir: Path) -> None:
