@@ -1,6 +1,5 @@
 """`diagnose`: from a model, a loss and a batch to findings."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,12 @@ from research.errors import InputError
 from research.objective import Objective, pure
 from research.probes.chunks import is_traced
 from research.tracing.layers import Layers
+
+UNSEEN = (
+    "No output was found for {}, so only the weights and their gradients were checked there. "
+    "This happens to weights that are joined to others before use, and inside long scans, "
+    "lax.cond and custom derivatives."
+)
 
 
 def diagnose(
@@ -95,13 +100,7 @@ def _unseen(snapshot: Snapshot) -> list[str]:
         for name, leaves in snapshot.layout.layers.items()
         if name not in seen and not (used and used.isdisjoint(leaves))
     ]
-    if not unseen:
-        return []
-    return [
-        f"No output was found for {listing(unseen)}, so only the weights and their gradients were "
-        "checked there. This happens to weights that are joined to others before use, and inside "
-        "long scans, lax.cond and custom derivatives."
-    ]
+    return [UNSEEN.format(listing(unseen))] if unseen else []
 
 
 def _optimizer(learning_rate: Any, optimizer: Any) -> Optimizer | None:
@@ -114,17 +113,14 @@ def _optimizer(learning_rate: Any, optimizer: Any) -> Optimizer | None:
         )
     if learning_rate is None:
         return optimizer
-    try:
-        rate = float(learning_rate)
-    except (TypeError, ValueError):
-        rate = math.nan
-    if not 0 < rate < math.inf:
+    is_number = hasattr(learning_rate, "__float__") and np.ndim(learning_rate) == 0
+    if not (is_number and 0 < learning_rate < np.inf):
         shown = "a function" if callable(learning_rate) else f"{learning_rate!r:.40}"
         raise InputError(
             f"learning_rate must be a positive number, not {shown}. "
             "For a schedule or another optimizer, pass optimizer=."
         )
-    return rate
+    return float(learning_rate)
 
 
 def _check(objective: Objective, layers: Layers | None) -> None:

@@ -38,16 +38,13 @@ def vanishing_gradient(snapshot: Snapshot, stuck: Collection[str]) -> Finding | 
     floor = VANISHED * _strength(top) * min(norm([kernel]) / math.sqrt(top.units), 1)
     fed = {call.role.weights for call in calls if _strength(call, len(top.output)) >= floor}
     # A faint branch of a residual net does no harm while the layers before it are fed.
-    faint = [
-        call
-        for call in calls
-        if not any(r.role.weights in fed for r in [call, *_upstream(call, calls)])
-    ]
+    alive = {i for i, call in enumerate(calls) if call.role.weights in fed}
+    faint = [call for i, call in enumerate(calls) if alive.isdisjoint({i, *call.role.upstream})]
     measurable = [call for call in faint if call.arriving and not call.role.last]
     if not measurable:
         return None
     # Before those, a gradient of exactly 0 has underflowed.
-    starved = [*_upstream(measurable[0], calls), *measurable]
+    starved = [calls[i] for i in sorted(measurable[0].role.upstream)] + measurable
     first = starved[0]
     size = f"has norm {first.arriving:.2g}" if first.arriving else "underflows to 0"
     remedy = (
@@ -72,10 +69,6 @@ def _strength(call: CallStats, min_rows: int = 1) -> float:
     """
     rows = max(len(call.output), min_rows)
     return call.arriving * math.sqrt(rows) * max(call.std, 1)
-
-
-def _upstream(call: CallStats, calls: Sequence[CallStats]) -> list[CallStats]:
-    return [calls[i] for i in sorted(call.role.upstream)]
 
 
 def exploding_gradient(snapshot: Snapshot) -> Finding | None:

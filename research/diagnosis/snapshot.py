@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,21 +18,14 @@ from research.objective import Objective
 from research.probes.units import count_distinct_units, dead_and_saturated
 from research.tracing.capture import Capture, LayerCall, capture_groups, named_groups
 from research.tracing.layers import Layers, leaf_paths
-from research.tracing.sites import Role
 
 Leaves = Sequence[np.ndarray]
 
 LEVEL = "xla_backend_optimization_level"
 WORTH_OPTIMIZING = 40_000_000  # A pass that gives more numbers is optimized if it is run often.
-# The program runs once or a few times, so compiling it well would take longer than it saves.
-QUICK_TO_COMPILE: dict[str, Any] = {
-    LEVEL: 0,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_use_fusion_emitters": False,
-}
 
 
-class CallStats(NamedTuple):
+class CallStats:
     """The statistics of one call of a layer.
 
     Attributes:
@@ -52,19 +45,17 @@ class CallStats(NamedTuple):
         always_on: The share of units that are above 0 on every example.
     """
 
-    layer: str
-    role: Role
-    kernel: np.ndarray | None
-    output: np.ndarray
-    gradient: np.ndarray
-    arriving: float
-    mean: float
-    std: float
-    units: int
-    distinct: int
-    dead: float = math.nan
-    saturated: float = math.nan
-    always_on: float = math.nan
+    def __init__(self, call: LayerCall) -> None:
+        self.role, self.kernel, self.output, _, activated, slope, self.gradient = call
+        self.layer, self.units = self.role.layer, self.output.shape[1]
+        self.arriving, self.mean = norm([self.gradient]), float(self.output.mean(dtype=np.float64))
+        mean_square = dot(self.output, self.output) / self.output.size
+        self.std = float(np.sqrt(np.maximum(mean_square - self.mean * self.mean, 0)))
+        self.distinct = self.units if self.kernel is None else count_distinct_units(self.kernel)
+        self.dead = self.saturated = self.always_on = math.nan
+        if slope is not None:
+            self.dead, self.saturated = dead_and_saturated(activated, slope)
+            self.always_on = (activated > 0).all(0).mean()
 
 
 class Snapshot:
@@ -91,7 +82,7 @@ class Snapshot:
     @functools.cached_property
     def calls(self) -> list[CallStats]:
         """The statistics of every call of a layer, in the order of the calls."""
-        return list(map(_statistics, self._calls))
+        return list(map(CallStats, self._calls))
 
     def is_finite(self) -> bool:
         """Whether the loss, and every layer's parameters and gradients, are finite."""
@@ -139,27 +130,13 @@ def _capture(loss: Any, groups: Any, params: Any, batch: Any) -> Capture:
 
 @functools.cache
 def quick_options() -> dict[str, Any]:
-    """Those of `QUICK_TO_COMPILE` that this version of XLA knows."""
-    if jax.default_backend() != "cpu":
-        return {}
-    lowered, known = jax.jit(lambda: None).lower(), {}
-    for name, value in QUICK_TO_COMPILE.items():
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            lowered.compile({name: value})
-            known[name] = value
-    return known
-
-
-def _statistics(call: LayerCall) -> CallStats:
-    role, kernel, output, _, activated, slope, gradient = call
-    mean, units = float(output.mean(dtype=np.float64)), output.shape[1]
-    std = float(np.sqrt(np.maximum(dot(output, output) / output.size - mean * mean, 0)))
-    distinct = units if kernel is None else int(count_distinct_units(kernel))
-    shares = []
-    if slope is not None:
-        shares = [*dead_and_saturated(activated, slope), (activated > 0).all(0).mean()]
-    numbers: Any = norm([gradient]), mean, std, units, distinct, *map(float, shares)
-    return CallStats(role.layer, role, kernel, output, gradient, *numbers)
+    """Compiler options for a program that runs too seldom to repay being optimized."""
+    options: Any = {LEVEL: 0, "xla_llvm_disable_expensive_passes": True}
+    older_emitters: Any = {"xla_cpu_use_fusion_emitters": False}
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every version of XLA has them.
+        jax.jit(lambda: None).lower().compile(older_emitters)
+        options |= older_emitters
+    return options if jax.default_backend() == "cpu" else {}
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> float:

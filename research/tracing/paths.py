@@ -3,11 +3,9 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend.core import jaxprs_in_params
-
-from research.tracing.graph import CALLS, Graph, Node, Value
+from research.tracing.graph import CALLS, Graph, Node, Value, nodes_within
 
 SUMS = frozenset({"add", "add_any", "sub"})
 COPIES = frozenset({"convert_element_type", "copy", "copy_p", "name", "neg", "sharding_constraint"})
@@ -22,6 +20,7 @@ ELEMENTWISE = frozenset(
     | {"integer_pow", "log", "log1p", "logistic", "max", "min", "mul", "pow", "rsqrt", "select_n"}
     | {"sin", "sqrt", "square", "tanh", *SUMS, *COPIES, *SLOPELESS}
 )
+_WRAPPERS = CALLS | {"custom_jvp_call", "custom_vjp_call"}
 
 
 class Units(NamedTuple):
@@ -92,17 +91,8 @@ class Paths:
 
 
 def _is_elementwise(node: Node) -> bool:
-    def within(name: str, params: Mapping[str, Any]) -> bool:
-        if name not in CALLS and name not in ("custom_jvp_call", "custom_vjp_call"):
-            return name in ELEMENTWISE
-        return all(
-            within(equation.primitive.name, equation.params)
-            for jaxpr in jaxprs_in_params(params)
-            for equation in jaxpr.eqns
-            if any(getattr(atom.aval, "shape", ()) for atom in equation.invars)
-        )
-
-    return len(node.outputs) == 1 and within(node.name, node.params)
+    inside = (n for n, _ in nodes_within([node]) if any(value.shape for value in n.inputs))
+    return len(node.outputs) == 1 and all(n.name in ELEMENTWISE | _WRAPPERS for n in inside)
 
 
 def _is_linear(node: Node, varying: Collection[Value]) -> bool:
