@@ -132,20 +132,14 @@ def _kernel_gradient(x: Array, dy: Array, shape: Sequence[int], rows: Side, colu
     return jnp.moveaxis(product.reshape(*shape[1:3], shape[0], -1), 2, 0)
 
 
-def _vectorize(
-    _: Any, operands: Sequence[Array], axes: Sequence[int | None], *, sides: Sides
-) -> tuple[Array, int | None]:
-    x, kernel = (
-        a if i is None else jnp.moveaxis(a, i, 0) for a, i in zip(operands, axes, strict=True)
-    )
-    if axes[0] is None and axes[1] is None:
-        return canonical(x, kernel, sides), None
-    if axes[1] is None:
-        y = canonical(x.reshape(-1, *x.shape[2:]), kernel, sides)
-        return y.reshape(*x.shape[:2], *y.shape[1:]), 0
-    if axes[0] is None:
-        return lax.map(lambda kernel: canonical(x, kernel, sides), kernel), 0
-    return lax.map(lambda pair: canonical(pair[0], pair[1], sides), (x, kernel)), 0
+def _vectorize(_: Any, operands: Any, axes: Any, *, sides: Sides) -> tuple[Array, int | None]:
+    if all(axis is None for axis in axes):
+        return canonical(operands[0], operands[1], sides), None
+    x, kernel = jax.vmap(lambda *pair: pair, tuple(axes))(*operands)
+    if axes[1] is not None:
+        return lax.map(lambda pair: canonical(pair[0], pair[1], sides), (x, kernel)), 0
+    y = canonical(x.reshape(-1, *x.shape[2:]), operands[1], sides)
+    return y.reshape(*x.shape[:2], *y.shape[1:]), 0
 
 
 _canonical = Primitive("canonical_convolution")

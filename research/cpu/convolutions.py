@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,13 +14,14 @@ from research.cpu.convolution_algorithms import MAX_COPIES, Side, Sides
 from research.cpu.switches import is_active
 from research.cpu.winograd import winograd
 from research.tracing.graph import Node
+from research.tracing.rewriting import Function
 
 FEW_CHANNELS = 8  # With fewer input channels, one product over patches beats every other way.
 SMALL_MAP = 16  # Up to this many positions, XLA's own set-up costs more than the work.
 MAX_SLICES = 64  # Each slice of a map is compiled on its own.
 
 
-def fast_convolution(node: Node) -> Callable[..., Any] | None:
+def fast_convolution(node: Node) -> Function | None:
     """The rule that replaces `lax.conv_general_dilated`."""
     if node.name != "conv_general_dilated":
         return None
@@ -60,7 +60,7 @@ def _by_group(x: Array, axis: int, groups: int) -> Array:
 def _dense(x: Array, kernel: Array, sides: Sides, examples_first: bool) -> Array:
     """Takes whichever way measured fastest at such a shape, forward and backward together."""
 
-    def positions_first(algorithm: Callable[..., Array], *options: Any) -> Array:
+    def positions_first(algorithm: Function, *options: Any) -> Array:
         return jnp.moveaxis(algorithm(jnp.moveaxis(x, 0, -2), kernel, *options), -2, 0)
 
     positions, (*taps, inputs, outputs) = x.shape[1:-1], kernel.shape

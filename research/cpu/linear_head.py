@@ -1,17 +1,15 @@
 """Shares between the points of a loss surface the work that is linear in the parameters."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 from jaxtyping import PyTree
 
 from research.tracing.graph import CALLS, Graph, from_jaxpr, prune, sum_length
+from research.tracing.rewriting import Function
 
 LONG_SUM = 32  # A shorter product costs less than adding up its three shared results.
 
 
-def split_linear_head(loss: Callable[..., Any], params: PyTree) -> tuple[Graph, Callable[..., Any]]:
+def split_linear_head(loss: Function, params: PyTree) -> tuple[Graph, Function]:
     """`head` and `tail` with loss(p) = tail(head(*leaves of p)), where `head` is linear.
 
     The head takes over the products of fixed data with a kernel, which are most of an MLP's work.

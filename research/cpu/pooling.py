@@ -1,17 +1,16 @@
 """Max pooling over 2 x 2 windows with stride 2, whose gradient XLA takes slowly on CPU."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from research.tracing.graph import Node
+from research.tracing.rewriting import Function
 
 
-def fast_pooling(node: Node) -> Callable[..., Any] | None:
+def fast_pooling(node: Node) -> Function | None:
     """The rule that replaces such a `lax.reduce_window`. Ties go to the first maximum, as there."""
     if node.name != "reduce_window_max":
         return None

@@ -1,13 +1,14 @@
 """The passes of a deep net's gradient drift, as a few loops that share their early layers."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from research.tracing.graph import Graph, from_jaxpr, prune, run
+from research.tracing.rewriting import Function
 
 # With one pass written out for each layer, the program grows with the square of the depth.
 MAX_LAYERS_UNROLLED = 20
@@ -17,12 +18,10 @@ STAGE_ENDS = (0.2, 0.42, 0.68, 1)
 MAX_LAYERS_STAGED = 40  # Beyond this, one loop: it runs 1.6 times as long, and compiles in half.
 
 Leaves = list[Array]
-Layers = Sequence[Sequence[int]]
+Groups = Sequence[Sequence[int]]  # For each layer, the indices of its leaves.
 
 
-def in_stages(
-    gradient: Callable[[Leaves], Leaves], old: Leaves, new: Leaves, layers: Layers
-) -> Leaves:
+def in_stages(gradient: Function, old: Leaves, new: Leaves, layers: Groups) -> Leaves:
     """Each leaf's gradient, once the layers before its own have moved from `old` to `new`."""
     graph = from_jaxpr(jax.make_jaxpr(gradient)(old), {"jit"})
     shares = STAGE_ENDS if len(layers) <= MAX_LAYERS_STAGED else (1,)
@@ -35,7 +34,7 @@ def in_stages(
     return after
 
 
-def _stage(graph: Graph, old: Leaves, new: Leaves, layers: Layers) -> dict[int, Array]:
+def _stage(graph: Graph, old: Leaves, new: Leaves, layers: Groups) -> dict[int, Array]:
     depth = {leaf: i for i, layer in enumerate(layers) for leaf in layer}
     moving = {leaf: graph.parameters[leaf] for layer in layers[:-1] for leaf in layer}
     results = {leaf: graph.results[leaf] for leaf in depth}
@@ -53,11 +52,9 @@ def _stage(graph: Graph, old: Leaves, new: Leaves, layers: Layers) -> dict[int, 
     def visit(_: Array, carry: tuple[Leaves, dict[int, Array]]) -> tuple[Leaves, dict[int, Array]]:
         moved, found = carry
         given = {v: jnp.where(moved[depth[i]], new[i], old[i]) for i, v in moving.items()}
-        now = run(rest, known | given)
-        found = {
-            i: jnp.where(moved[depth[i]], found[i], now.get(v, v.constant))
-            for i, v in results.items()
-        }
+        values = run(rest, known | given)
+        now = {i: values.get(result, result.constant) for i, result in results.items()}
+        found = {i: jnp.where(moved[depth[i]], found[i], now[i]) for i in depth}
         return [jnp.array(True), *moved[:-1]], found
 
     start = [jnp.array(False)] * len(layers), {i: jnp.zeros_like(old[i]) for i in depth}

@@ -16,8 +16,8 @@ from jaxtyping import PyTree
 
 from research.objective import Objective
 from research.probes.units import count_distinct_units, dead_and_saturated
-from research.tracing.capture import Capture, LayerCall, capture_groups, named_groups
-from research.tracing.layers import Layers, leaf_paths
+from research.tracing.capture import Capture, LayerCall, capture_groups
+from research.tracing.layers import Layers, leaf_paths, named_groups
 
 Leaves = Sequence[np.ndarray]
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from research.errors import InputError
-from research.objective import Inputs, PureLoss, pure
+from research.objective import Inputs, pure
 from research.probes.common import Loss, Model
 
 State = TypeVar("State")
@@ -36,15 +36,15 @@ class Chunks:
         sizes = set() if self.is_whole else {self.size, self.count % self.size} - {0}
         self._traced = {size: pure(loss, model, _rows(batch, 0, size)) for size in sizes}
 
-    def mean(self, function: Callable[[PureLoss, Inputs], Array]) -> Array:
-        """`function(loss, batch)`, for a function that is linear in the loss."""
+    def mean(self, function: Callable[..., Array], *args: Any) -> Array:
+        """`function(loss, batch, *args)`, for a function that is linear in the loss."""
         if self.is_whole:
-            return function(self.loss, self.batch)
+            return function(self.loss, self.batch, *args)
 
         def share(start: Any, size: int) -> Array:
             loss, _, batch = self._traced[size]
             chunk = batch._replace(examples=_rows(self.batch.examples, start, size))
-            return function(loss, chunk) * (size / self.count)
+            return function(loss, chunk, *args) * (size / self.count)
 
         # The odd-sized chunk starts the sum, which leaves one shape for the loop.
         full, size = (self.count - 1) // self.size, self.size
@@ -83,9 +83,7 @@ def fori_loop(count: int, body: Callable[[Any, State], State], state: State) -> 
     return state
 
 
-def while_loop(
-    unfinished: Callable[[State], Array], body: Callable[[State], State], state: State
-) -> State:
+def while_loop(unfinished: Callable[..., Array], body: Callable[..., State], state: State) -> State:
     """`lax.while_loop` under `jax.jit`, and a Python loop outside it."""
     while not is_traced(again := unfinished(state)):
         if not again:

@@ -1,6 +1,5 @@
 """Gradient drift: how much the earlier layers' update changes a layer's gradient."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,10 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree, Scalar
 
 from research.cpu import is_active, value_and_grad
-from research.cpu.staged_drift import MAX_LAYERS_UNROLLED, Leaves, in_stages
+from research.cpu.staged_drift import MAX_LAYERS_UNROLLED, Groups, Leaves, in_stages
 from research.objective import Inputs, parameters_of_other
 from research.probes.common import Loss, Model, bind, distance, map_alike, norm, probe, widen
-from research.tracing.layers import Groups, Layers, layer_groups, stated_groups
+from research.tracing.layers import Layers, layer_groups, named_groups
+from research.tracing.rewriting import Function
 
 
 class Drift(NamedTuple):
@@ -45,15 +45,13 @@ def gradient_drift(
     >>> gradient_drift(lambda p: p["a"] * p["b"], params, new_params).l2.tolist()
     [0.0, 0.5]
     """
-    groups, new_params = stated_groups(params, layers), parameters_of_other(params, new_params)
+    groups, new_params = named_groups(params, layers), parameters_of_other(params, new_params)
     return _drift(loss, params, batch, new_params=new_params, groups=groups)
 
 
 @probe("groups")
-def _drift(
-    loss: Loss, params: PyTree, batch: Inputs, new_params: PyTree, groups: Groups | None
-) -> Drift:
-    layers = groups or tuple(map(tuple, layer_groups(bind(loss, batch), params).values()))
+def _drift(loss: Loss, params: PyTree, batch: Inputs, new_params: PyTree, groups: Any) -> Drift:
+    layers = list(dict(groups or layer_groups(bind(loss, batch), params)).values())
     (old, structure), new = jax.tree.flatten(params), jax.tree.leaves(new_params)
 
     @jax.jit
@@ -78,9 +76,7 @@ def _drift(
     return Drift(jnp.where(same, 0, l2), jnp.where(same & ~jnp.isnan(cosine), 1, cosine))
 
 
-def _after_earlier_layers(
-    gradient: Callable[[Leaves], Leaves], old: Leaves, new: Leaves, layers: Groups
-) -> Leaves:
+def _after_earlier_layers(gradient: Function, old: Leaves, new: Leaves, layers: Groups) -> Leaves:
     """G' of every leaf. The compiler shares the passes' common work, and drops what is unread."""
     moved, after = list(old), gradient(old)
     for layer in layers:

@@ -29,16 +29,16 @@ class Eigenpairs(NamedTuple):
     iterations: Int[Array, ""]  # How many products were taken.
 
 
-class _Plan(NamedTuple):
-    n: int
-    top_k: int
-    lowest: bool
+class Search(NamedTuple):
+    """Which eigenvalues are wanted."""
 
-    @property
-    def capacity(self) -> int:
-        """How many vectors are multiplied before a restart."""
+    top_k: int  # So many of the largest.
+    lowest: bool  # Whether the lowest is wanted too.
+
+    def capacity(self, n: int) -> int:
+        """How many vectors of length `n` are multiplied before a restart."""
         usual = 14 + 6 * self.top_k + 6 * self.lowest
-        return self.n if self.n <= usual + self.top_k else usual
+        return n if n <= usual + self.top_k else usual
 
 
 class _Krylov(NamedTuple):
@@ -52,22 +52,14 @@ class _Krylov(NamedTuple):
 
 
 def extreme_eigenpairs(
-    multiply: Product,
-    start: Vector,
-    key: PRNGKeyArray,
-    *,
-    top_k: int,
-    lowest: bool,
-    tolerance: float,
-    max_iterations: int,
+    multiply: Product, start: Vector, key: Array, plan: Search, tolerance: float, budget: int
 ) -> Eigenpairs:
     """Multiplies until |H v - value v| <= tolerance |value| for every wanted pair.
 
-    An all-zero `start` is replaced by a random one.
+    It takes at most `budget` products. An all-zero `start` is replaced by a random one.
     """
-    plan = _Plan(len(start), top_k, lowest)
     krylov = while_loop(
-        lambda krylov: _unfinished(plan, krylov, tolerance, max_iterations),
+        lambda krylov: _unfinished(plan, krylov, tolerance, budget),
         lambda krylov: _extend(plan, krylov, multiply(krylov.basis[krylov.size])),
         _begin(plan, start, key),
     )
@@ -83,20 +75,20 @@ def unit(vector: Vector) -> Vector:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _begin(plan: _Plan, start: Vector, key: PRNGKeyArray) -> _Krylov:
-    rows, zero = plan.capacity + plan.top_k, jnp.zeros((), int)
+def _begin(plan: Search, start: Vector, key: PRNGKeyArray) -> _Krylov:
+    rows, zero = plan.capacity(len(start)) + plan.top_k, jnp.zeros((), int)
     keys = jax.random.split(key, 1 + plan.top_k)
 
     def add_row(row: Array, basis: Array) -> Array:
         guess = jnp.where(row == 0, start, 0)
         return basis.at[row].set(_orthonormalize(guess, basis, row, keys[row])[0])
 
-    basis = jax.lax.fori_loop(0, plan.top_k, add_row, jnp.zeros((rows, plan.n), start.dtype))
+    basis = jax.lax.fori_loop(0, plan.top_k, add_row, jnp.zeros((rows, len(start)), start.dtype))
     return _Krylov(basis, jnp.zeros((rows, rows), start.dtype), zero, zero, keys[-1])
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _extend(plan: _Plan, krylov: _Krylov, product: Vector) -> _Krylov:
+def _extend(plan: Search, krylov: _Krylov, product: Vector) -> _Krylov:
     basis, projection, size, iterations, key = krylov
     key, draw = jax.random.split(key)
     row = size + plan.top_k
@@ -104,11 +96,11 @@ def _extend(plan: _Plan, krylov: _Krylov, product: Vector) -> _Krylov:
     krylov = _Krylov(
         basis.at[row].set(vector), projection.at[:, size].set(column), size + 1, iterations + 1, key
     )
-    if plan.capacity == plan.n:
+    if (capacity := plan.capacity(len(vector))) == len(vector):
         return krylov
     # This runs at most once. Unlike `lax.cond`, it does not copy the basis when it has no work.
     return jax.lax.while_loop(
-        lambda krylov: krylov.size == plan.capacity, functools.partial(_restart, plan), krylov
+        lambda krylov: krylov.size == capacity, functools.partial(_restart, plan), krylov
     )
 
 
@@ -155,11 +147,11 @@ def _ritz_pairs(krylov: _Krylov, top: int, bottom: int) -> tuple[Array, Array]:
     return scale * values[chosen], vectors.T[chosen]
 
 
-def _restart(plan: _Plan, krylov: _Krylov) -> _Krylov:
+def _restart(plan: Search, krylov: _Krylov) -> _Krylov:
     """Shrinks a full basis to its best estimates and the rows that are waiting."""
     top, bottom = 4 + 2 * plan.top_k, 2 + 4 * plan.lowest
     _, best = _ritz_pairs(krylov, top, bottom)
-    waiting = jnp.eye(len(krylov.basis), dtype=best.dtype)[plan.capacity :]
+    waiting = jnp.eye(len(krylov.basis), dtype=best.dtype)[-plan.top_k :]
     keep = jnp.concatenate([best, waiting])
     projection = keep @ krylov.projection @ best.T
     return krylov._replace(
@@ -170,7 +162,7 @@ def _restart(plan: _Plan, krylov: _Krylov) -> _Krylov:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _assess(plan: _Plan, krylov: _Krylov, tolerance: float) -> Eigenpairs:
+def _assess(plan: Search, krylov: _Krylov, tolerance: float) -> Eigenpairs:
     """The wanted pairs so far, with their vectors in the basis's coordinates."""
     values, vectors = _ritz_pairs(krylov, plan.top_k, int(plan.lowest))
     waiting = jnp.arange(len(krylov.projection)) >= krylov.size
@@ -178,11 +170,11 @@ def _assess(plan: _Plan, krylov: _Krylov, tolerance: float) -> Eigenpairs:
     rounding = 4 * jnp.finfo(values.dtype).eps * norm(krylov.projection)
     small = residuals <= jnp.maximum(tolerance * jnp.abs(values), rounding)
     # If nearly all eigenvalues are equal, any random vector looks converged at first.
-    explored = krylov.iterations >= min(plan.n, 3 * plan.top_k)
+    explored = krylov.iterations >= min(krylov.basis.shape[1], 3 * plan.top_k)
     return Eigenpairs(values, vectors, residuals, small.all() & explored, krylov.iterations)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _unfinished(plan: _Plan, krylov: _Krylov, tolerance: float, max_iterations: int) -> Scalar:
-    can_go_on = (krylov.iterations < max_iterations) & jnp.isfinite(krylov.projection).all()
+def _unfinished(plan: Search, krylov: _Krylov, tolerance: float, budget: int) -> Scalar:
+    can_go_on = (krylov.iterations < budget) & jnp.isfinite(krylov.projection).all()
     return (krylov.size < plan.top_k) | (can_go_on & ~_assess(plan, krylov, tolerance).converged)

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int, PyTree, Scalar
 
 from research.probes.common import Loss, Model, map_alike, probe
 from research.probes.units import dead_and_saturated
-from research.tracing.capture import Capture, capture_groups, named_groups
-from research.tracing.layers import Layers
+from research.tracing.capture import Capture, capture_groups
+from research.tracing.layers import Layers, named_groups
 
 HISTOGRAM_BINS = 32
 

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int, PyTree
 from research.objective import parameters_of_other
 from research.probes.common import Loss, Model, distance, map_alike, norm, probe, widen
 from research.probes.units import count_distinct_units
-from research.tracing.capture import capture_groups, named_groups
-from research.tracing.layers import Layers
+from research.tracing.capture import capture_groups
+from research.tracing.layers import Layers, named_groups
 
 
 class LayerStats(NamedTuple):

@@ -12,7 +12,7 @@ from research.errors import InputError
 from research.objective import Inputs
 from research.probes.chunks import Chunks
 from research.probes.common import Loss, Model, bind, bind_fast, norm, widen
-from research.probes.lanczos import Product, Vector, extreme_eigenpairs, unit
+from research.probes.lanczos import Product, Search, Vector, extreme_eigenpairs, unit
 from research.tracing.layers import Layers, layer_groups
 from research.tracing.program import full_precision
 
@@ -88,15 +88,8 @@ def sharpness(
         if start is not None:
             guess, checks = unit(flatten(start).astype(guess.dtype)), 1
             guess = _warm_start(guess, multiply(guess), key, tolerance)
-        pairs = extreme_eigenpairs(
-            multiply,
-            guess,
-            key,
-            top_k=top_k,
-            lowest=lowest,
-            tolerance=tolerance,
-            max_iterations=max_iterations - checks,
-        )
+        budget = max_iterations - checks
+        pairs = extreme_eigenpairs(multiply, guess, key, Search(top_k, lowest), tolerance, budget)
     vector, shares = unflatten(pairs.vectors[0], params), None
     if by_layer or layers is not None:
         squares = jnp.stack([jnp.square(leaf).sum() for leaf in jax.tree.leaves(vector)])
@@ -134,7 +127,7 @@ def hessian_product(chunks: Chunks) -> Product:
     if chunks.is_whole:
         # The forward and backward passes are the same for every v, so they are done once.
         return functools.partial(_apply, _linearize(chunks.loss, chunks.batch, params), params)
-    return lambda vector: chunks.mean(functools.partial(_product, params=params, vector=vector))
+    return functools.partial(chunks.mean, _product, params)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -51,15 +51,7 @@ def hessian_trace(
     if samples < 2:
         raise InputError(f"A standard error needs at least 2 samples, not {samples}.")
     chunks = Chunks(loss, params, batch, chunk_size)
-    with full_precision():
-        multiply, like = hessian_product(chunks), flatten(chunks.params)
-        keys = jax.random.split(key, samples)
-
-        def estimate(i: int, found: Array) -> Array:
-            signs = jax.random.rademacher(keys[i], like.shape, like.dtype)
-            return found.at[i].set(signs @ multiply(signs))
-
-        estimates = fori_loop(samples, estimate, jnp.zeros(samples, like.dtype))
+    estimates = _over_random_signs(chunks, key, samples, (), lambda multiply, z: z @ multiply(z))
     mean = estimates.mean()
     return Trace(mean, norm(estimates - mean) / (samples * (samples - 1)) ** 0.5)
 
@@ -91,17 +83,24 @@ def spectral_density(
     if min(samples, steps, points) < 1 or width <= 0:
         raise InputError("samples, steps, points and width must all be positive.")
     chunks = Chunks(loss, params, batch, chunk_size)
-    with full_precision():
-        multiply, like = hessian_product(chunks), flatten(chunks.params)
-        keys, steps = jax.random.split(key, samples), min(steps, len(like))
-
-        def sample(i: int, found: Array) -> Array:
-            start = unit(jax.random.rademacher(keys[i], like.shape, like.dtype))
-            return found.at[:, i].set(_quadrature(multiply, start, steps))
-
-        nodes, weights = fori_loop(samples, sample, jnp.zeros((2, samples, steps), like.dtype))
+    steps = min(steps, len(flatten(chunks.params)))
+    quadrature = functools.partial(_quadrature, steps=steps)
+    nodes, weights = _over_random_signs(chunks, key, samples, (2, steps), quadrature).swapaxes(0, 1)
     # A narrower bump would fall between the points, and its eigenvalue would not show.
     return _smooth(nodes, weights / samples, max(width, 1 / points), points)
+
+
+def _over_random_signs(chunks: Chunks, key: Array, samples: int, shape: Any, measure: Any) -> Array:
+    """`measure(v -> H v, z)`, which has this shape, for each of so many vectors z of 1 and -1."""
+    like, keys = flatten(chunks.params), jax.random.split(key, samples)
+
+    def sample(i: int, found: Array) -> Array:
+        signs = jax.random.rademacher(keys[i], like.shape, like.dtype)
+        return found.at[i].set(measure(multiply, signs))
+
+    with full_precision():
+        multiply = hessian_product(chunks)
+        return fori_loop(samples, sample, jnp.zeros((samples, *shape), like.dtype))
 
 
 @functools.partial(jax.jit, static_argnames="points")
@@ -121,7 +120,7 @@ def _quadrature(multiply: Product, start: Vector, steps: int) -> Array:
 
     This is Lanczos with two vectors. They lose orthogonality, which quadrature does not need.
     """
-    state = jnp.zeros_like(start), start, jnp.zeros((steps + 1, steps), start.dtype)
+    state = jnp.zeros_like(start), unit(start), jnp.zeros((steps + 1, steps), start.dtype)
     *_, matrix = fori_loop(steps, lambda i, state: _advance(i, *state, multiply(state[1])), state)
     nodes, vectors = jnp.linalg.eigh(matrix[:-1], UPLO="L", symmetrize_input=False)
     return jnp.stack([nodes, jnp.square(vectors[0])])

@@ -18,7 +18,6 @@ from research.errors import InputError
 from research.objective import Inputs, parameters_of_other, plain_keys
 from research.probes.chunks import Chunks
 from research.probes.common import Loss, Model, bind_fast, norm, widen
-from research.tracing.program import full_precision
 
 
 class Line(NamedTuple):
@@ -156,9 +155,7 @@ def surface_along(chunks: Chunks, directions: list[PyTree], x: Array, y: Array) 
 
 
 def _masked_losses(chunks: Chunks, directions: list[PyTree], points: Array) -> Array:
-    moving = [chunks.params, *directions]
-    with full_precision():
-        losses = chunks.mean(functools.partial(_losses, moving=moving, points=points))
+    losses = chunks.mean(_losses, [chunks.params, *directions], points)
     return jnp.where(jnp.isfinite(losses), losses, jnp.nan)
 
 

@@ -67,7 +67,7 @@ def trajectory_plane(
     def read(i: int) -> PyTree:
         params, state, *_ = take_apart(states[i])
         if i in evaluated:
-            losses.append(chunks.mean(functools.partial(_call, params=params, state=state)))
+            losses.append(chunks.mean(_call, params, state))
         return params
 
     with full_precision():
@@ -79,13 +79,8 @@ def trajectory_plane(
     x, y = _axes_around(path, axis * (1 + 2 * margin))
     # `jnp.stack` would compile a program that has thousands of inputs.
     path_loss = jnp.stack(losses) if is_traced(losses[0]) else jnp.asarray(np.stack(losses))
-    return TrajectoryPlane(
-        surface=surface_along(chunks, directions, x, y),
-        explained=explained,
-        path=path,
-        path_loss=path_loss,
-        path_index=jnp.asarray(np.array(index)),
-    )
+    surface = surface_along(chunks, directions, x, y)
+    return TrajectoryPlane(surface, explained, path, path_loss, jnp.asarray(np.array(index)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -103,19 +98,16 @@ def _offsets(read: Callable[[int], PyTree], count: int, origin: Array) -> Iterat
 
 def _principal_subspace(blocks: Iterator[Array], like: Array) -> tuple[Array, Scalar]:
     """Orthonormal columns near the top 12 components, and the summed squares about the mean."""
-    sketch, seen = jnp.zeros((12, len(like)), like.dtype), 0
-    mean, variance = jnp.zeros_like(like), jnp.zeros((), like.dtype)
-    for block in blocks:
-        sketch, mean, variance = _absorb(sketch, mean, variance, float(seen), block)
-        seen += len(block)
+    zero = jnp.zeros((), like.dtype)
+    start = jnp.zeros((12, len(like)), like.dtype), jnp.zeros_like(like), zero, zero
+    sketch, _, variance, _ = functools.reduce(_absorb, blocks, start)
     return jnp.linalg.qr(sketch.T)[0], variance
 
 
 @jax.jit
-def _absorb(
-    sketch: Array, mean: Array, variance: Scalar, seen: float, block: Array
-) -> tuple[Array, Array, Scalar]:
+def _absorb(state: tuple[Array, ...], block: Array) -> tuple[Array, ...]:
     """One step of incremental PCA. The sketch's rows are components times singular values."""
+    sketch, mean, variance, seen = state
     centre = jnp.full_like(block[:, 0], 1 / len(block)) @ block  # Faster than `mean` on CPU.
     share = len(block) / (seen + len(block))
     # Scatter about the new mean is that about each part's own, plus one row for their distance.
@@ -124,13 +116,11 @@ def _absorb(
     gram = rows @ rows.T
     largest = jnp.linalg.eigh(gram)[1].T[::-1][: len(sketch)]
     added = gram.diagonal()[len(sketch) :].sum()
-    return largest @ rows, mean + share * (centre - mean), variance + added
+    return largest @ rows, mean + share * (centre - mean), variance + added, seen + len(block)
 
 
 @jax.jit
-def _top_two(
-    basis: Array, coordinates: Array, variance: Scalar, like: PyTree
-) -> tuple[Array, Array, list[PyTree]]:
+def _top_two(basis: Array, coordinates: Array, variance: Scalar, like: PyTree) -> tuple[Any, ...]:
     """The path, variance explained and directions of the best plane within `basis`."""
     centred = coordinates - coordinates.mean(axis=0, keepdims=True)
     variances, axes = (part[..., :-3:-1] for part in jnp.linalg.eigh(centred.T @ centred))

@@ -16,11 +16,8 @@ from research.errors import InputError
 from research.objective import Inputs
 from research.probes.common import Loss, Model, bind, probe, widen
 from research.tracing.graph import Value, graph_of, run
-from research.tracing.layers import Layers, layer_groups, stated_groups
+from research.tracing.layers import Layers, NamedGroups, layer_groups, named_groups
 from research.tracing.sites import Layout, Role, Site, find_sites
-
-NamedGroups = tuple[tuple[str, tuple[int, ...]], ...]
-"""Each layer's name and the indices of its leaves, in a form that can be a static argument."""
 
 
 class LayerCall(NamedTuple):
@@ -95,11 +92,6 @@ def capture(
     return capture_groups(
         loss, params, batch, groups=named_groups(params, layers), backward=backward
     )
-
-
-def named_groups(params: Model, layers: Layers | None) -> NamedGroups | None:
-    """The stated layers as a static argument, or None if none are stated."""
-    return tuple(zip(layers, stated_groups(params, layers) or (), strict=True)) if layers else None
 
 
 @probe("groups", "backward")

@@ -28,7 +28,6 @@ class Value:
     dtype: Any
     learned: bool = False  # Whether it depends on a parameter.
     constant: Any = None  # The array itself, if the function closed over it.
-    outermost: bool = False  # Of a constant: the loss itself holds it, not a function inside.
 
 
 class Node(NamedTuple):
@@ -79,15 +78,13 @@ def from_jaxpr(program: Any, opened: Collection[str] = (), unroll: bool = False)
     nodes: list[Node] = []
 
     def inline(body: Any, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr, outermost = getattr(body, "jaxpr", body), body is program
+        jaxpr = getattr(body, "jaxpr", body)
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, constant in zip_longest(jaxpr.constvars, getattr(body, "consts", ())):
-            values[variable] = _like(variable, constant=constant, outermost=outermost)
+            values[variable] = _like(variable, constant=constant)
 
         def read(atom: Any) -> Value:
-            if isinstance(atom, Literal):
-                return _like(atom, constant=atom.val, outermost=outermost)
-            return values[atom]
+            return _like(atom, constant=atom.val) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             name, inputs = equation.primitive.name, [read(atom) for atom in equation.invars]

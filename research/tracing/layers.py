@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import PyTree
 
 from research.errors import InputError, unknown
@@ -16,8 +17,8 @@ from research.tracing.graph import CALLS, Graph, Value, from_jaxpr
 Layers = Sequence[str] | Mapping[str, Sequence[str]]
 """Paths such as "block/conv" from input to output, or names that each group several paths."""
 
-Groups = tuple[tuple[int, ...], ...]
-"""For each layer, the indices of its leaves."""
+NamedGroups = tuple[tuple[str, tuple[int, ...]], ...]
+"""Each layer's name and the indices of its leaves, in a form that can be a static argument."""
 
 # The order is only read, so one pass through a scan's body is enough.
 _OPENED = CALLS | {"scan", "custom_jvp_call", "custom_vjp_call", "shard_map"}
@@ -47,9 +48,10 @@ def layer_names(loss: Loss, params: Model, *, batch: Any = None) -> list[str]:
     return list(layer_groups(bind(loss, batch), params))
 
 
-def stated_groups(model: Model, layers: Layers | None) -> Groups | None:
-    """The stated layers' leaves, in a form that can be a static argument."""
-    return None if layers is None else tuple(map(tuple, _find(parameters(model), layers).values()))
+def named_groups(model: Model, layers: Layers | None) -> NamedGroups | None:
+    """The stated layers as a static argument, or None if none are stated."""
+    groups = _find(parameters(model), layers) if layers else {}
+    return tuple((name, tuple(leaves)) for name, leaves in groups.items()) or None
 
 
 def leaf_paths(tree: PyTree) -> list[str]:
@@ -71,17 +73,13 @@ def _find(params: PyTree, layers: Layers) -> dict[str, list[int]]:
         return leaves
 
     groups = [
-        (name, [leaf for prefix in _as_list(prefixes) for leaf in under(prefix)])
+        (name, [i for prefix in np.ravel(prefixes) for i in under(str(prefix))])
         for name, prefixes in named
     ]
     for leaf, count in Counter(leaf for _, leaves in groups for leaf in leaves).items():
         if count > 1:
             raise InputError(f"{paths[leaf]!r} is in two layers. List each parameter once.")
     return dict(groups)
-
-
-def _as_list(prefixes: str | Sequence[str]) -> Sequence[str]:
-    return [prefixes] if isinstance(prefixes, str) else prefixes
 
 
 def _first_uses(graph: Graph) -> list[tuple[float, float]]:
