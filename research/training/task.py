@@ -12,6 +12,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray, PyTree, Scalar
 
 from research.config import ModelConfig
+from research.cpu import without_rewrites
 from research.data.batches import Source, Split, batch_indices
 from research.errors import InputError, blamed_on, check_call, customary
 from research.losses import LOSSES, Criterion, Loss
@@ -104,7 +105,8 @@ class Task:
         self, params: PyTree, state: PyTree, batch: PyTree, key: Array, training: bool = True
     ) -> tuple[Scalar, tuple[dict[str, Scalar], PyTree]]:
         """The loss, and then its metrics and the model's new state. The key draws all noise."""
-        with jax.default_matmul_precision(self._precision):
+        # Its callers apply the speed rewrites, and the probes read the plain graph first.
+        with jax.default_matmul_precision(self._precision), without_rewrites():
             model, mode = self._rebuild(params, state, key, training)
             result = self._call_loss(model, mode, batch, key, training)
         changed = take_apart(model).state if state else {}
