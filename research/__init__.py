@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # A wheel has analysis/ and configs/ inside the package, and a checkout has them beside it. Either
 # way they are `research.analysis` and `research.configs`, and never hide the user's own folders.

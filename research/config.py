@@ -21,6 +21,8 @@ MAX_STEPS = 10**9  # Steps are counted in 32 bits.
 
 @dataclass(frozen=True)
 class DataConfig(Section):
+    """The fields `data.*`."""
+
     section: ClassVar[str] = "data"
 
     name: str = "mnist_5k"  # A registered or tensorflow-datasets name, or an .npz file's path.
@@ -30,12 +32,14 @@ class DataConfig(Section):
     augment: bool = False  # Random flips, and crops after padding by 4 pixels.
     examples: int | None = None  # Train on the first so many only.
 
-    def check(self) -> None:
+    def _check(self) -> None:
         self.require("examples", lambda n: n >= 1, "at least 1")
 
 
 @dataclass(frozen=True)
 class ModelConfig(Section):
+    """The fields `model.*`."""
+
     section: ClassVar[str] = "model"
 
     name: str = ""  # Of a model of the user's own, which makes what it will of the other fields.
@@ -56,7 +60,7 @@ class ModelConfig(Section):
     dropout: float = 0.0  # After each pooling and each hidden dense layer.
     input_dropout: float = 0.0
 
-    def check(self) -> None:
+    def _check(self) -> None:
         self.require("hidden", lambda units: all(n >= 1 for n in units), "positive widths")
         self.require("width", lambda x: x > 0, "positive")
         self.require("conv_pieces dense_pieces", lambda n: n >= 1, "at least 1")
@@ -65,6 +69,8 @@ class ModelConfig(Section):
 
 @dataclass(frozen=True)
 class OptimizerConfig(Section):
+    """The fields `optimizer.*`."""
+
     section: ClassVar[str] = "optimizer"
 
     name: str = "sgd"
@@ -76,7 +82,7 @@ class OptimizerConfig(Section):
     weight_decay: float = 0.0  # Of kernels only.
     clip_norm: float | None = None
 
-    def check(self) -> None:
+    def _check(self) -> None:
         self.require("learning_rate weight_decay warmup_steps", lambda x: x >= 0, "0 or more")
         self.require("momentum", lambda x: 0 <= x < 1, "at least 0 and below 1")
         self.require("drops", lambda shares: all(0 < x < 1 for x in shares), "between 0 and 1")
@@ -85,6 +91,8 @@ class OptimizerConfig(Section):
 
 @dataclass(frozen=True)
 class TrainConfig(Section):
+    """The fields `train.*`."""
+
     section: ClassVar[str] = "train"
 
     steps: int = 1000
@@ -97,24 +105,27 @@ class TrainConfig(Section):
     weights_every: int | None = None
     checkpoint_every: int | None = None
 
-    def check(self) -> None:
+    def _check(self) -> None:
         self.require("steps", lambda n: 1 <= n <= MAX_STEPS, f"from 1 to {MAX_STEPS:,}")
         self.require("batch_size log_every", lambda n: n >= 1, "at least 1")
         self.require("eval_every weights_every checkpoint_every", lambda n: n >= 0, "0 or more")
 
     def cadence(self, every: int | None) -> int:
+        """The steps between two records, with None made about a tenth of the run."""
         return math.ceil(self.steps / 10) if every is None else every
 
 
 @dataclass(frozen=True)
 class ProbeOptions(Section):
+    """The fields `probe_options.*`."""
+
     section: ClassVar[str] = "probe_options"
 
     step_sizes: tuple[float, ...] = (0.5, 1.0, 2.0, 4.0)  # In multiples of the step's own rate.
     surface_points: int = 25  # Along each side of the grid.
     surface_examples: int = 2048  # The first so many of the training set.
 
-    def check(self) -> None:
+    def _check(self) -> None:
         self.require("step_sizes", lambda sizes: sizes and min(sizes) > 0, "positive numbers")
         self.require("surface_points", lambda n: 3 <= n <= 1001 and n % 2, "odd, from 3 to 1001")
         self.require("surface_examples", lambda n: n >= 1, "at least 1")
@@ -122,6 +133,8 @@ class ProbeOptions(Section):
 
 @dataclass(frozen=True)
 class RunConfig(Section):
+    """Everything that defines one run. docs/sweeps.md explains each field."""
+
     seed: int = 0
     tag: str = ""  # Which of a study's experiments this run belongs to.
     data: DataConfig = field(default_factory=DataConfig)
@@ -131,7 +144,7 @@ class RunConfig(Section):
     probes: Mapping[str, int] = field(default_factory=dict)  # Steps between calls; 0 is off.
     probe_options: ProbeOptions = field(default_factory=ProbeOptions)
 
-    def check(self) -> None:
+    def _check(self) -> None:
         self.require("seed", lambda n: 0 <= n < 2**32, "from 0 to 2^32 - 1")
         self.require("probes", lambda every: min(every.values(), default=0) >= 0, "0 or more")
         object.__setattr__(self, "probes", {name: n for name, n in self.probes.items() if n})
@@ -144,6 +157,7 @@ class RunConfig(Section):
         return config
 
     def get(self, path: str) -> Any:
+        """The value of a field, named in full or by its unique last part."""
         found: Any = self
         for name in full_path(path).split("."):
             found = found.get(name) if isinstance(found, Mapping) else getattr(found, name)
@@ -195,6 +209,7 @@ def _replace(owner: Any, path: list[str], value: Any) -> Any:
 
 
 def check_run_count(count: int) -> None:
+    """Refuses a sweep of more than `MAX_RUNS` runs."""
     if count > MAX_RUNS:
         raise InputError(
             f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Split it up."

@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from research.errors import InputError
+from research.tracing.program import run_once, trace
 
 
 class Loss(NamedTuple):
@@ -76,13 +77,13 @@ class Criterion(NamedTuple):
     def _guessing(self, labels: np.ndarray, classes: int | None) -> float:
         labels, counts = np.unique(labels, return_counts=True) if classes else (labels, None)
 
-        @jax.jit
         def losses(labels: Array) -> Array:
             targets = self._targets(labels, classes)
             guess = self.best_guess(jnp.average(targets, 0, counts))
             return self.per_example(jnp.broadcast_to(guess, targets.shape), targets)
 
-        return float(np.average(np.asarray(losses(labels), np.float64), 0, counts))
+        found = run_once(trace(losses, labels, derivatives=False), labels)
+        return float(np.average(np.asarray(found, np.float64), 0, counts))
 
 
 def cross_entropy(logits: Array, targets: Array) -> Array:

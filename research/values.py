@@ -27,12 +27,13 @@ class Section:
         kinds = _field_types(type(self))
         for name, value in vars(self).items():
             object.__setattr__(self, name, conform(value, kinds[name], self._path(name)))
-        self.check()
+        self._check()
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Raises `InputError` for a value of the right type that is out of range."""
 
     def require(self, names: str, holds: Callable[[Any], Any], expected: str) -> None:
+        """Refuses each of the named fields that is not None and of which `holds` is false."""
         for name in names.split():
             value = getattr(self, name)
             if value is not None and not holds(value):

@@ -86,3 +86,22 @@ def test_the_wheel_lists_every_package_and_every_public_name_exists():
     assert found <= set(project["tool"]["setuptools"]["packages"])
     assert project["project"]["version"] == research.__version__
     assert all(getattr(research, name) for name in research.__all__)
+
+
+def test_few_modules_are_loose_and_no_two_share_a_name():
+    names = [path.name for path in SOURCE if path.name != "__init__.py"]
+    assert len(names) == len(set(names))
+    assert len(list(ROOT.glob("research/*.py"))) <= 12
+
+
+def test_every_public_name_has_a_docstring():
+    def undocumented(node):
+        if not ast.get_docstring(node):
+            yield getattr(node, "name", "the module")
+        for child in [] if isinstance(node, ast.FunctionDef) else node.body:
+            if isinstance(child, ast.FunctionDef | ast.ClassDef) and child.name[0] != "_":
+                yield from undocumented(child)
+
+    trees = {str(path): ast.parse(path.read_bytes()) for path in SOURCE}
+    missing = [f"{file}: {name}" for file, tree in trees.items() for name in undocumented(tree)]
+    assert not missing, "\n".join(missing)

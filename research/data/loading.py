@@ -52,6 +52,7 @@ def load(
 
 
 def is_file(name: str) -> bool:
+    """Whether a `data.name` is the path of a file."""
     return name not in DATASETS and name.lower().endswith(".npz")
 
 
@@ -75,5 +76,6 @@ def check_name(name: str) -> None:
 
 
 def default_data_dir() -> Path:
+    """Where data sets are kept if `--data_dir` is not given."""
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(cache, "dynamics-lab", "data")

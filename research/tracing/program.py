@@ -54,6 +54,10 @@ class Program:
         return jax.tree.unflatten(self.code.results, leaves)
 
 
+run_once = jax.jit(Program.__call__, compiler_options={"xla_backend_optimization_level": 0})
+"""Runs a program that is too brief to be worth optimizing, as `run_once(program, *arguments)`."""
+
+
 def trace(function: Callable[..., PyTree], *arguments: PyTree, derivatives: bool = True) -> Program:
     """Traces `function` afresh, so that it reads the present value of every global.
 

@@ -110,7 +110,10 @@ class Replay(Sequence[Step]):
         if name in SUMMARIES and self.run.status == "finished":
             self._summarize(name, self.run.config.set(options).probe_options)
         elif name in PROBES and len(self):
-            self._store(name, digest(self._programs.probe(name)), lambda: self._each_step(name))
+            stamp = digest(self._programs.probe(name))
+            self.run.folder.set_for_member(
+                name, self.run.member, stamp, lambda: self._each_step(name)
+            )
 
     def _check_code(self, *probes: str) -> None:
         folder, data = self.run.folder, self.task.source.dataset
@@ -121,9 +124,6 @@ class Replay(Sequence[Step]):
                 f"The data, or what the code computes, has changed since {self.run.path.name} was "
                 "trained. Put it back, or train again."
             )
-
-    def _store(self, name: str, stamp: str, measure: Callable[[], dict[str, Track]]) -> None:
-        self.run.folder.set_for_member(name, self.run.member, stamp, measure)
 
     def _each_step(self, name: str) -> dict[str, Track]:
         folder = self.run.folder
@@ -145,7 +145,7 @@ class Replay(Sequence[Step]):
             # Its trace on two states stands for its code, and for the options.
             ends = [_Parameters(self)[index] for index in (0, -1)]
             traced = trace(lambda: SUMMARIES[name](self, ends, options), derivatives=False)
-            self._store(name, traced.code.digest, measure)
+            self.run.folder.set_for_member(name, self.run.member, traced.code.digest, measure)
 
     def _go_to(self, index: int) -> Trainer:
         arrays = {name: saved[index] for name, saved in self._saved.items()}

@@ -20,7 +20,7 @@ from research.models.own import MODELS, mode_keywords, trainable
 from research.objective import Parts, scalar_loss, take_apart
 from research.tracing.graph import multiplications
 from research.tracing.layers import layer_groups, leaf_paths
-from research.tracing.program import LOCAL, Program, trace
+from research.tracing.program import LOCAL, Program, run_once, trace
 
 INIT, NOISE, DATA, DIRECTIONS = range(4)  # The independent random streams of a seed.
 INIT_EXAMPLES = 256  # For initializers that are fitted to data.
@@ -31,8 +31,6 @@ _BUILD = (
     "It is called as build(config, input_shape, outputs, rngs, **options), so register, say, "
     "lambda config, input_shape, outputs, rngs: MyNet(outputs, rngs=rngs)."
 )
-# An initializer runs once for each seed, and optimizing a random draw takes seconds.
-_run_unoptimized = jax.jit(Program.__call__, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def stream(seed: Any, purpose: int, step: Any = 0) -> PRNGKeyArray:
@@ -92,7 +90,7 @@ class Task:
         arguments = self._init_arguments(seed, train)
         if self._model.name:  # Its builder may draw from NumPy, which a trace would do only once.
             return self._build(*arguments)[:2]
-        return _run_unoptimized(self.initializer, *arguments)
+        return run_once(self.initializer, *arguments)
 
     def batch(self, train: Split, rows: Array | None, seed: Array, step: Array) -> PyTree:
         """The batch of a seed at a step, whose `rows` come from the method of that name."""
