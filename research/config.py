@@ -148,6 +148,17 @@ class RunConfig(Section):
         self.require("seed", lambda n: 0 <= n < 2**32, "from 0 to 2^32 - 1")
         self.require("probes", lambda every: min(every.values(), default=0) >= 0, "0 or more")
         object.__setattr__(self, "probes", {name: n for name, n in self.probes.items() if n})
+        if self.model.name != RECORDED:  # Of a user's own loop, most fields are unknown.
+            for section in (self.data, self.model, self.optimizer, self.train, self.probe_options):
+                section.require_known()
+
+    @staticmethod
+    def of_a_loop() -> "RunConfig":
+        """The config of a recorded loop. Whatever the recorder cannot see is None."""
+        seen = ("seed", "tag", "probe", "train.log_every", "model.options", "model.layer_init")
+        unknown = dict.fromkeys(path for path in PATHS if not path.startswith(seen))
+        names = {"model.name": RECORDED, "data.name": RECORDED}
+        return RunConfig().set(names).set(unknown | names)
 
     def set(self, changes: Mapping[str, Any] | None = None, /, **short: Any) -> "RunConfig":
         """A copy with fields changed: `set({"model.norm": "batch"})`, or `set(norm="batch")`."""

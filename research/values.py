@@ -26,8 +26,15 @@ class Section:
     def __post_init__(self) -> None:
         kinds = _field_types(type(self))
         for name, value in vars(self).items():
-            object.__setattr__(self, name, conform(value, kinds[name], self._path(name)))
+            if value is not None or not self.section:  # None may mean unknown: see `require_known`.
+                object.__setattr__(self, name, conform(value, kinds[name], self._path(name)))
         self._check()
+
+    def require_known(self) -> None:
+        """Raises `InputError` for a field that is None though its type does not allow that."""
+        for name, value in vars(self).items():
+            if value is None:
+                conform(None, _field_types(type(self))[name], self._path(name))
 
     def _check(self) -> None:
         """Raises `InputError` for a value of the right type that is out of range."""

@@ -1,13 +1,18 @@
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
 import research
 from research.errors import InputError, MissingRuns
+from research.store import journal
 from research.store.folder import Folder, exclusive
 from research.store.records import Track
 from research.store.runs import DataFacts
@@ -162,3 +167,51 @@ def test_a_whole_work_directory_opens_with_what_its_own_release_read(version):
     expected = json.loads((SAMPLES / f"workdir_{version}.json").read_text())["stored"]
     assert list(found) == list(expected) and len(found) == 3 * version
     np.testing.assert_equal(found, expected)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_is_refused_and_keeps_no_marker(number, tmp_path):
+    with (
+        mock.patch("fcntl.flock", side_effect=OSError(number, "no")),
+        pytest.raises(InputError, match="has no locks"),
+        exclusive(tmp_path),
+    ):
+        pass
+    with exclusive(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(
+    "name", ["[2027] 실험", "hidden=[64,64]", "a*?{b}", "a:b|c%20#", "it's $x"]
+)
+def test_any_characters_may_be_in_the_path(name, tmp_path):
+    folder = Folder.create(tmp_path / name, [research.RunConfig()], data=FACTS, layers=[])
+    for step in range(2):
+        track = Track(np.array([step]), np.full((1, 1), step + 0.5), ())
+        folder.append({"train/loss": track}, {"x": np.full(2, step)}, step=step)
+    (run,) = research.load(tmp_path / name)
+    assert run.series("train/loss").values.tolist() == [0.5, 1.5]
+    assert run.folder.restore(["x"])["x"].tolist() == [1, 1]
+
+
+def test_a_backslash_in_the_path_is_refused_before_anything_is_written(small, tmp_path):
+    with pytest.raises(InputError, match="backslash"):
+        research.run_sweep([small], tmp_path / "a\\b")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_journal_that_is_cut_anywhere_gives_its_whole_entries(tmp_path):
+    folder = Folder.create(
+        tmp_path / "run", [research.RunConfig()], data=FACTS, layers=[], journal=0
+    )
+    ends = []
+    for step in range(3):
+        track = Track(np.array([step]), np.full((1, 1, 2), step, ml_dtypes.bfloat16), ("axis_0",))
+        journal.append(folder.path, 0, {"weights/w": track}, {"step": step})
+        ends.append((folder.path / "journal_000000").stat().st_size)
+    for size in range(ends[-1], ends[0] - 1, -1):
+        os.truncate(folder.path / "journal_000000", size)
+        (run,) = research.load(tmp_path)
+        whole = sum(end <= size for end in ends)
+        assert run.step == whole - 1 and run.weights("w").dtype == ml_dtypes.bfloat16
+        assert run.weights("w")[:, 1].tolist() == list(range(whole))

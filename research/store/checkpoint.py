@@ -1,11 +1,13 @@
 """Writes orbax checkpoints. Orbax takes a second to import, and reading runs needs none of it."""
 
 import asyncio
+import contextlib
+import logging
 import math
 import shutil
 import tempfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,21 @@ MAX_CHUNK_BYTES = 2**20
 MAX_WAIT_MS = 2**31 - 1  # 24 days.
 
 
+@contextlib.contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """Orbax logs through absl, which configures the root logger if that has no handler.
+
+    The user's own later call of `logging.basicConfig` would then do nothing.
+    """
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
+
+
+@_root_logger_kept()
 def save(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Writes the arrays as a checkpoint, which appears at `path` whole or not at all.
 
@@ -61,6 +78,7 @@ def _remove_drafts(path: Path) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+@_root_logger_kept()
 def wait_for_all_hosts(name: str) -> None:
     """Returns once every process has called it with this name.
 

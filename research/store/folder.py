@@ -7,6 +7,7 @@ A reader therefore sees a whole state whenever a writer is at work, or was kille
 
 import contextlib
 import dataclasses
+import errno
 import hashlib
 import json
 import os
@@ -19,8 +20,9 @@ import filelock
 import numpy as np
 import tensorstore as ts
 
-from research.config import RunConfig
+from research.config import RECORDED, RunConfig
 from research.errors import InputError
+from research.store import journal
 from research.store.reader import open_array
 from research.store.records import OPTIMIZER, WEIGHTS, Track
 
@@ -55,10 +57,18 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     draft.replace(path)
 
 
+def check_path(directory: Path) -> None:
+    """Refuses a path that TensorStore would take for another, since it reads `\\` as `/`."""
+    if any("\\" in part for part in directory.resolve().parts[1:]):
+        raise InputError(f"Runs cannot be stored in {directory.resolve()}. Avoid the backslash.")
+
+
 @contextlib.contextmanager
 def exclusive(directory: Path, patience: float = 0) -> Iterator[None]:
     """Creates a directory, and keeps other writers out. Waits `patience` seconds for its turn."""
-    lock = filelock.FileLock(directory / ".lock", timeout=patience)
+    check_path(directory)
+    # The system frees a lock when its holder is killed. A marker file would stay in the way.
+    lock = filelock.FileLock(directory / ".lock", timeout=patience, fallback_to_soft=False)
     try:
         directory.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -67,6 +77,11 @@ def exclusive(directory: Path, patience: float = 0) -> Iterator[None]:
             f"Another launch is using {directory}. Wait for it, or choose another --workdir."
         ) from None
     except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise InputError(
+                f"The file system of {directory} has no locks (flock), so two launches could spoil "
+                "each other's runs. Choose a --workdir on another, or mount it with locks."
+            ) from None
         raise InputError(
             f"Cannot write to {directory}: {error.strerror}. Choose another --workdir."
         ) from None
@@ -74,6 +89,30 @@ def exclusive(directory: Path, patience: float = 0) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _read_folder(path: Path) -> tuple[dict[str, Any], dict[str, Track]]:
+    """The manifest, brought up to date by a recorded loop's journal, and the journal's tracks."""
+    manifest = read_json(path / MANIFEST)
+    if "journal" not in manifest:
+        return manifest, {}
+    files = [file for number, file in journal.files(path).items() if number >= manifest["journal"]]
+    entries = [entry for file in files for entry in journal.read(file)]
+    if read_json(path / MANIFEST)["journal"] != manifest["journal"]:
+        return _read_folder(path)  # Its writer has moved the journal into a segment meanwhile.
+    tracks = journal.join(tracks for tracks, _ in entries)
+    if entries and entries[-1][1]["step"] > manifest["step"]:
+        manifest |= entries[-1][1]
+    for key, track in tracks.items():
+        manifest["tracks"][key] = {"dims": track.dims, "shape": track.values.shape[2:]}
+    return manifest, tracks
+
+
+def _without_defaults(config: RunConfig) -> RunConfig:
+    """Format 2 gave a recorded loop the default of each field that its user had not stated."""
+    default = RunConfig().set(learning_rate=0, steps=1, batch_size=None)
+    stated = {path: value for path, value in config.flat().items() if value != default.get(path)}
+    return RunConfig.of_a_loop().set(stated | {"steps": config.train.steps})
 
 
 class Folder:
@@ -87,8 +126,10 @@ class Folder:
 
     def __init__(self, path: Path, manifest: dict[str, Any] | None = None) -> None:
         self.path = path
-        self.manifest = manifest or read_json(path / MANIFEST)
+        self.manifest, self._journal = (manifest, {}) if manifest else _read_folder(path)
         self.configs = [RunConfig.from_dict(fields) for fields in self.manifest["configs"]]
+        if self.manifest["format"] < 3 and self.configs[0].model.name == RECORDED:
+            self.configs = [_without_defaults(self.configs[0])]
         self._series: dict[str, list[np.ndarray]] = {}
         # Keeps each segment's index, which every array in it would otherwise read again.
         self._cache = ts.Context({"cache_pool": {"total_bytes_limit": 2**18}})
@@ -99,7 +140,6 @@ class Folder:
         manifest = {
             "format": FORMAT_VERSION,  # A folder keeps the version that it was created with.
             "configs": [dataclasses.asdict(config) for config in configs],
-            **facts,
             "provenance": [],
             "step": 0,
             "done": False,
@@ -107,6 +147,7 @@ class Folder:
             "checkpoint": None,
             "segments": {},  # The name of each, and the tracks that it holds.
             "tracks": {},  # The name of each, with the names and sizes of its axes.
+            **facts,
         }
         path.mkdir(exist_ok=True)
         write_json(path / MANIFEST, manifest)
@@ -127,6 +168,9 @@ class Folder:
         for stale in self.path.glob("checkpoint_*"):
             if stale.name != checkpoint:
                 shutil.rmtree(stale)
+        for number, file in journal.files(self.path).items():
+            if number < self.manifest["journal"]:
+                file.unlink()
 
     def update(self, **changes: Any) -> None:
         """Changes these keys of the manifest, on disk too."""
@@ -229,7 +273,13 @@ class Folder:
         """The "steps" or the "values" of a track, joined over all segments and still unread."""
         segments = [name for name, keys in self.manifest["segments"].items() if key in keys]
         opening = [open_array(self.path / name, f"{key}/{part}", self._cache) for name in segments]
-        return ts.concat([future.result() for future in opening], axis=0)
+        stores = [future.result() for future in opening]
+        if recent := self._journal.get(key):
+            values = recent.values.reshape(*recent.values.shape[:2], -1)
+            stores.append(ts.array(recent.steps if part == "steps" else values))
+        # A logged number may be whole in one segment, and not in the next.
+        dtype = np.result_type(*{store.dtype.numpy_dtype for store in stores})
+        return ts.concat([store.astype(dtype) for store in stores], axis=0)
 
     def read_track(self, key: str, part: str) -> np.ndarray:
         """Reads all the "steps" or all the "values" of a track."""
@@ -239,10 +289,12 @@ class Folder:
         """One member's steps in order, and its (step, value) values."""
         parts = []
         for track, column in ((key, member), (f"{key}@{member}", 0)):
-            if track in self.manifest["tracks"]:
+            # A shared track has no "@". With one, it is the own track of another name.
+            if track in self.manifest["tracks"] and (track != key or "@" not in key):
                 if track not in self._series:  # What members share is read once for all.
                     self._series[track] = [self.read_track(track, p) for p in ("steps", "values")]
                 parts.append((self._series[track][0], self._series[track][1][:, column]))
         steps, values = map(np.concatenate, zip(*parts, strict=True))
-        order = np.argsort(steps, kind="stable")
-        return steps[order], values[order]
+        # If a number was logged twice at one step, the later one counts.
+        steps, last = np.unique(steps[::-1], return_index=True)
+        return steps, values[::-1][last]

@@ -80,10 +80,7 @@ def last_launch(workdir: Path) -> list[Launched]:
 
 
 def record_launch(workdir: Path, studies: Sequence[Launched]) -> None:
-    """Makes these studies the last launch, and removes the report of the one before."""
-    if (workdir / LAUNCH).exists():  # That launch's verdicts would pass for those of this one.
-        for name in ("report.html", "claims.json"):
-            (workdir / name).unlink(missing_ok=True)
+    """Makes these studies the last launch. The report stays until a new one replaces it."""
     write_json(workdir / LAUNCH, {"studies": [study._asdict() for study in studies]})
 
 
