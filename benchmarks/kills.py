@@ -1,6 +1,8 @@
 """Kills a sweep at seeded random moments, and checks that nothing is lost or changed.
 
-python -m benchmarks.kills [--kills=100] [--seed=0]
+It then kills a recorded loop, which may lose its last 5 seconds.
+
+python -m benchmarks.kills [--kills=100] [--loop_kills=30] [--seed=0]
 """
 
 import contextlib
@@ -16,6 +18,7 @@ import numpy as np
 from absl import app, flags
 
 import research
+from benchmarks import loop_kills
 from research import cli
 
 # Noise, running statistics, Adam, and seeds that share a folder.
@@ -114,11 +117,18 @@ def _interrupted(workdir: Path, entries: int, whole: Stored) -> str:
 def main(_: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         probes = {"drift": 9, "sharpness": 50}  # The second has a memory.
-        outcomes = stress(Path(scratch), flags.FLAGS.kills, flags.FLAGS.seed, probes)
-    print(f"Nothing was lost or changed in {outcomes.total()} kills: {dict(outcomes)}")
+        if flags.FLAGS.kills:
+            outcomes = stress(Path(scratch), flags.FLAGS.kills, flags.FLAGS.seed, probes)
+            print(f"Nothing was lost or changed in {outcomes.total()} kills: {dict(outcomes)}")
+        if lost := loop_kills.stress(Path(scratch), flags.FLAGS.loop_kills, flags.FLAGS.seed):
+            print(
+                f"In {len(lost)} kills, a recorded loop lost at most {max(lost):.2f} s, "
+                f"and {np.median(lost):.2f} s in the median."
+            )
 
 
 if __name__ == "__main__":
-    flags.DEFINE_integer("kills", 100, "How many.")
+    flags.DEFINE_integer("kills", 100, "How many, of a sweep.")
+    flags.DEFINE_integer("loop_kills", 30, "How many, of a recorded loop.")
     flags.DEFINE_integer("seed", 0, "Of their moments.")
     app.run(main)

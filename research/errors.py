@@ -43,7 +43,8 @@ def lookup(kind: str, name: str, registry: Mapping[str, T]) -> T:
     return registry[name]
 
 
-def _is_users_file(file: str) -> bool:
+def is_users_file(file: str) -> bool:
+    """Whether a source file is the user's own, and not a library's or this package's."""
     installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
     return not (
         installed or file.startswith("<") or any(map(Path(file).is_relative_to, _LIBRARIES))
@@ -79,7 +80,7 @@ def explain(error: BaseException) -> str:
     own_words = isinstance(error, InputError | OSError)
     cause = str(error) if own_words else f"{type(error).__name__}: {error}"
     frames = traceback.extract_tb(error.__traceback__)
-    users = [f for f in frames if _is_users_file(f.filename)]
+    users = [f for f in frames if is_users_file(f.filename)]
     return f"{cause} ({users[-1].filename}, line {users[-1].lineno})" if users else cause
 
 

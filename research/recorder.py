@@ -1,9 +1,15 @@
-"""Lets the user's own training loop write the store that a launch writes."""
+"""Lets the user's own training loop write the store that a launch writes.
+
+The recorder is a guest in a long job. It refuses bad input at once, but no failure of its own
+reaches the loop: that becomes a warning, and the recorder goes on with what it still can do.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import numbers
 import os
+import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -14,26 +20,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, PyTree, Scalar
+from flax import nnx
+from jax.experimental import multihost_utils
 
-from research import cpu
 from research.config import RECORDED, RunConfig
-from research.errors import InputError, NoUpdate, explain, lookup
+from research.errors import InputError, explain, is_out_of_room, lookup
 from research.launching.findings import findings
 from research.measurements import PROBES
-from research.objective import Inputs, Objective, pure, split_batch, take_apart
-from research.probes.chunks import is_traced
-from research.probes.common import bind, full_precision
+from research.objective import parameters
 from research.store import workdir as store
-from research.store.folder import Folder, exclusive
-from research.store.records import WEIGHTS, Records
-from research.store.runs import DataFacts, Run
-from research.store.writer import Writer
+from research.store.folder import Folder, check_path, exclusive
+from research.store.loop_writer import LOSS, LoopWriter
+from research.store.reader import array_key
+from research.store.records import WEIGHTS
+from research.store.runs import CHANCE_MARGIN, DataFacts, Run
 from research.tracing.layers import Layers, layer_groups, leaf_paths
+from research.training.live_loss import LiveLoss, Moment, evaluate
+from research.training.loop_probes import LoopProbes, has_moved
 from research.training.provenance import provenance
-from research.training.step import Step
 
 PATIENCE_SECONDS = 60  # For another recorder that is drawing the same report.
+MAX_NAME_LENGTH = 200
 
 
 class Recorder:
@@ -49,11 +56,11 @@ class Recorder:
     Args:
       workdir: The folder for the run and the report. Several loops may share one.
       loss_fn: `loss_fn(model, batch)`, as for any probe.
-      optimizer: Your optax optimizer, so that the diagnosis can tell a step that is too large.
+      optimizer: Your optimizer, so that the diagnosis can tell a step that is too large.
       layers: Regroups the parameters, as for any probe.
       mode: What `loss_fn` runs the model in, "training" or "evaluation". It is stored.
-      fields: Config fields: `probes`, `log_every`, `weights_every`, `step_sizes`, and those that
-        label the run, such as `tag`, `seed` and `learning_rate`.
+      fields: Config fields: `probes`, `log_every`, `weights_every`, `checkpoint_every`,
+        `step_sizes`, and those that label the run, such as `tag`, `seed` and `learning_rate`.
     """
 
     def __init__(
@@ -66,21 +73,30 @@ class Recorder:
         mode: str = "training",
         **fields: Any,
     ) -> None:
-        unknown = {"model.name": RECORDED, "data.name": RECORDED, "learning_rate": 0}
-        self._config = RunConfig().set(unknown).set(fields)
+        self._config = RunConfig.of_a_loop().set(fields)
         for name in self._config.probes:
             lookup("probe for a recorder", name, PROBES)
         lookup("mode", mode, dict.fromkeys(("training", "evaluation")))
-        self._workdir, self._loss_fn = Path(workdir).expanduser(), loss_fn
+        self._workdir = Path(workdir).expanduser().absolute()  # The loop may change directory.
+        self._loss_fn, self._loss = loss_fn, LiveLoss(loss_fn)
         self._stated_layers, self._mode, self._optimizer = layers, mode, optimizer
-        self._is_open, self._number, self._signature = False, -1, tuple[Any, ...]()
-        self._records, self._logged = Records(), dict[str, Array]()
-        self._memory: dict[str, PyTree] = {}
-        self._probe = jax.jit(self._measure, static_argnums=(0, 1, 2))
+        self._is_open, self._number, self._weights_at = False, -1, -1
+        self._writer: LoopWriter | None = None  # Of several processes, only the first has one.
+        self._names = {array_key(LOSS): LOSS}  # Each name in use, by its key in the store.
+        self._told: set[Any] = set()
+        self._last: tuple[int, Moment]  # The latest step that was recorded, and its number.
 
     def __enter__(self) -> "Recorder":
         if self._number >= 0:
             raise InputError("A recorder holds one run. Make a new one for the next.")
+        check_path(self._workdir)
+        try:
+            self._workdir.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._workdir).close()
+        except OSError as error:
+            if not is_out_of_room(error):  # There may be room again before the loop ends.
+                cause = f"Cannot write to {self._workdir}: {error.strerror}."
+                raise InputError(f"{cause} Choose another folder.") from None
         self._is_open = True
         return self
 
@@ -90,171 +106,259 @@ class Recorder:
             raise InputError("Use `with research.Recorder(...) as recorder:`, so that it saves.")
         if batch is None:
             raise InputError("recorder.step needs the batch, to pass on to loss_fn(model, batch).")
-        (params, state, _, static), (examples, form) = take_apart(model), split_batch(batch)
-        leaves = jax.tree.leaves(arrays := (params, examples, state))
-        if any(map(is_traced, leaves)):
-            raise InputError("recorder.step writes files. Call it outside your jitted step.")
-        # A trace takes longer than many a step, so it is kept while the arguments keep their form.
-        if (signature := (static, form, form.rest, *map(jax.typeof, leaves))) != self._signature:
-            self._signature, self._traced = signature, pure(self._loss_fn, model, batch)
-        loss, constants = self._traced.loss, self._traced.batch.constants
-        logs = (self._number + 1) % self._config.train.log_every == 0
-        # JAX reads a NumPy array in the background, by when the loop may have filled it again.
-        arrays = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, arrays)
-        value, (params, examples, state) = _snapshot(loss if logs else None, arrays, constants)
-        now = Objective(loss, params, Inputs(examples, state, constants))
-        if self._number < 0:
-            self._begin(now, batch, float(value))
-        else:
-            self._finish_step(now.params)
-        self._number, self._now, self._form = self._number + 1, now, form
-        self._logged = {"train/loss": value} if logs else {}
+        number, train = self._number + 1, self._config.train
+        # The first step shows whether the loss fits the model, and no training is lost by then.
+        with self._guard("record a step") if number else contextlib.nullcontext():
+            now, loss = self._loss.take(model, batch, number % train.log_every == 0)
+            if number == 0:
+                self._begin(now, float(loss))  # type: ignore[arg-type]
+            elif self._last[0] == number - 1:
+                self._probe(now)
+            self._last = number, now
+            if loss is not None:
+                self._add(number, {LOSS: loss})
+        self._number = number
+        if self._loss.missed:
+            self._tell(
+                f"loss_fn reads something that changed unnoticed before step {number}, so the "
+                "latest losses may be those of its old value. Pass such a value in the batch.",
+                once="missed",
+            )
+        # The length of the loop is not known, so by default the gaps double.
+        every = train.weights_every
+        if number & (number - 1) == 0 if every is None else number % (every or 2**62) == 0:
+            self._add_weights()
+        if self._writer:
+            self._writer.step = number
+            if train.checkpoint_every and number % train.checkpoint_every == 0:
+                self._writer.save()
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Adds numbers of your own to the current step, as in `{"test/accuracy": 0.9}`."""
+        """Adds numbers of your own to the current step, as in `{"test/accuracy": 0.9}`.
+
+        A bad name or value raises `InputError`, once the other numbers have been added.
+        """
         if self._number < 0 or not self._is_open:
             raise InputError("Call recorder.log after recorder.step, inside the `with` block.")
+        tracks, refusals = {}, []
         for name, value in values.items():
-            if isinstance(value, str | None) or np.size(value) != 1:
-                raise InputError(f"recorder.log takes single numbers, and {name!r} is not one.")
-            # As the member's own track, any name is free, even "optimizer/rate" or "recall@5".
-            track = name if name == "train/loss" else f"{name}@0"
-            # A copy, since the step may change or donate it.
-            self._logged[track] = jnp.array(value, jnp.float32)
+            with self._guard(f"log {name!r:.60}"):
+                try:
+                    tracks[self._track_for(name)] = _own_copy(name, value)
+                except InputError as refusal:
+                    refusals.append(refusal)
+        if self._writer:
+            self._writer.add(self._number, tracks)
+        if refusals:
+            raise refusals[0]
 
     @property
     def run(self) -> Run:
-        """What has been saved so far."""
+        """What has been recorded so far."""
         if self._number < 0:
             raise InputError("Nothing is recorded yet. Call recorder.step first.")
-        return Run(Folder(self._folder.path), 0)
+        if self._writer and self._is_open:
+            self._writer.save()
+        return Run(Folder(self._path), 0)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._is_open = False
         if self._number < 0:
             return
         try:
-            self._finish_step(None, probing=error is None)
+            if error is None:
+                self._probe(None)
+            if error is None or not self._is_shared:  # The other processes may not have stopped.
+                self._add_weights()
         finally:
-            self._save(done=error is None)
-            self._writer.close()
+            self._close(error)
         if error is not None:
-            self._folder.update(error=explain(error))
             return
-        # A loop may skip a bad batch and go on, so only a loss that stays broken is a divergence.
-        steps, losses = self._folder.series("train/loss", 0)
-        broken = np.logical_and.accumulate(~np.isfinite(losses[::-1, 0]))[::-1]
-        self._folder.update(diverged_at=[int(steps[broken][0]) if broken.any() else None])
-        with _warning_of("diagnosis"):
+        with self._guard("diagnose the run"):
             self._judge()
-        with _warning_of("report"):
-            from research.launching import reporting  # Its libraries take seconds to import.
+        if self._is_shared:
+            with self._guard("wait for the other processes"):
+                from research.store.checkpoint import wait_for_all_hosts
 
-            reporting.analyze(self._workdir, patience=PATIENCE_SECONDS)
+                wait_for_all_hosts(self._path.name)  # So that `run` is whole in each of them.
+        if self._writer:
+            with self._guard("draw the report"):
+                from research.launching import reporting  # Its libraries take seconds to import.
+
+                self._enlist(PATIENCE_SECONDS)
+                reporting.analyze(self._workdir, patience=PATIENCE_SECONDS)
+
+    def _begin(self, now: Moment, first_loss: float) -> None:
+        paths = leaf_paths(now.params)
+        groups = layer_groups(now.loss, now.params, self._stated_layers)
+        self._layers = {name: [paths[leaf] for leaf in leaves] for name, leaves in groups.items()}
+        self._names |= {array_key(WEIGHTS + path): "" for path in paths}
+        self._first = now
+        sizes = [len(leaf) for leaf in jax.tree.leaves(now.batch) if np.ndim(leaf)]
+        self._config = self._config.set(batch_size=max(sizes, key=sizes.count, default=1))
+        self._probes = LoopProbes(self._config, self._layers, self._loss_fn)
+
+        devices = sorted({d for x in jax.tree.leaves(now) for d in x.devices()}, key=lambda d: d.id)
+        processes = {device.process_index for device in devices}
+        self._is_shared = len(processes) == jax.process_count() > 1
+        identity = np.frombuffer(uuid.uuid4().bytes, np.uint8)  # No two loops are the same run.
+        if self._is_shared:
+            with jax.set_mesh(None):
+                identity = multihost_utils.broadcast_one_to_all(identity).astype(np.uint8)
+        self._path = self._workdir / f"{RECORDED}-{identity.tobytes().hex()[:10]}"
+        if jax.process_index() > min(processes):
+            return
+        stated = jax.config.values["jax_default_matmul_precision"]
+        create = functools.partial(
+            Folder.create,
+            self._path,
+            [self._config.set(steps=1)],
+            data=DataFacts("your own", "", "", 0, [], None, first_loss, [])._asdict(),
+            layers=list(groups),
+            conditions={
+                "mode": self._mode,
+                "precision": stated or str(jnp.result_type(*jax.tree.leaves(now.params))),
+            },
+            provenance=[provenance(devices, 0)],
+            journal=0,
+        )
+        self._writer = LoopWriter(create, self._progress, lambda: self._guard("save"))
+        with contextlib.suppress(OSError, InputError):  # It is done again when the loop ends.
+            self._enlist(patience=0)
+
+    def _enlist(self, patience: float) -> None:
+        """Makes this run one of those that the work directory's report shows."""
+        assert self._writer
+        folder = self._writer.folder()
+        with exclusive(self._workdir, patience):
+            store.record_loop(self._workdir, folder)
+
+    def _progress(self, step: int) -> dict[str, Any]:
+        return {"step": step, "configs": [dataclasses.asdict(self._config.set(steps=max(step, 1)))]}
+
+    def _probe(self, following: Moment | None) -> None:
+        """Probes the latest step, now that its update is known. The last step has none."""
+        number, now = self._last
+        for name in self._probes.due(number, is_last=following is None):
+            with self._guard(f"take the probe {name}"):
+                found = self._probes.take(name, number, now, following, self._loss.version)
+                dims = {f"{name}/{k}": PROBES[name].axes(k, v.ndim) for k, v in found.items()}
+                self._add(number, {f"{name}/{key}": value for key, value in found.items()}, dims)
+
+    def _add_weights(self) -> None:
+        number, now = self._last
+        if number > self._weights_at:
+            self._weights_at = number
+            with self._guard("save the weights"):
+                names = [WEIGHTS + path for path in leaf_paths(now.params)]
+                self._add(number, dict(zip(names, jax.tree.leaves(now.params), strict=True)))
+
+    def _add(self, number: int, tracks: dict[str, Any], dims: Any = None) -> None:
+        if tracks:
+            whole = {key: _gathered(value) for key, value in tracks.items()}
+            if self._writer:
+                self._writer.add(number, whole, dims)
+
+    def _track_for(self, name: str) -> str:
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH):
+            raise InputError(
+                f"recorder.log takes names of 1 to {MAX_NAME_LENGTH} printable characters, "
+                f"and {name!r:.60} is not one."
+            )
+        probe, slash, _ = name.partition("/")
+        if slash and probe in self._config.probes:
+            raise InputError(f"Names that start with {probe}/ are that probe's. Rename {name!r}.")
+        if (other := self._names.setdefault(array_key(name), name)) != name:
+            owner = f"{other!r}, which differs only in / and ." if other else "a saved weight."
+            raise InputError(f"The name {name!r} would be stored as {owner} Rename it.")
+        # As the member's own track, any name is free, even "optimizer/rate" or "recall@5".
+        return name if name == LOSS else f"{name}@0"
+
+    def _close(self, error: BaseException | None) -> None:
+        if not self._writer:
+            return
+        with self._guard("save"):
+            self._writer.close()
+            folder, diverged_at = Folder(self._path), None
+            if error is None and LOSS in folder.manifest["tracks"]:
+                # A loop may skip a bad batch, so only a loss that stays broken is a divergence.
+                steps, losses = folder.series(LOSS, 0)
+                broken = np.logical_and.accumulate(~np.isfinite(losses[::-1, 0]))[::-1]
+                diverged_at = int(steps[broken][0]) if broken.any() else None
+            ending = {"done": True} if error is None else {"error": explain(error)}
+            folder.update(**self._progress(self._number), diverged_at=[diverged_at], **ending)
 
     def _judge(self) -> None:
-        first, last = self._first, self._now
-        before, after = (float(jax.jit(last.loss)(x.params, last.batch)) for x in (first, last))
-        # Both on one batch, since batches differ by more than the 2% that counts as converging.
-        if np.isfinite(baseline := self.run.final_loss + (before - after)):
-            self._folder.update(data=self._folder.manifest["data"] | {"chance_loss": baseline})
-        if self._number and jax.tree.all(jax.tree.map(np.array_equal, first.params, last.params)):
-            warnings.warn("No weight has changed. Does the loop keep its updates?", stacklevel=3)
-        optimizer = None if self.run.converged else self._optimizer
-        ends = {0: first, self._number: last}.items()
-        self._folder.set_findings(0, {at: findings(*x, self._layers, optimizer) for at, x in ends})
+        """Every process computes the same here, since the arrays may be spread over them all."""
+        first, (number, last) = self._first, self._last
+        gain, optimizer = np.nan, self._optimizer
+        with self._guard("compare the first and the last weights"):
+            # Both on one batch, since batches differ by more than the margin of convergence.
+            before, after = evaluate(last, first.params), evaluate(last, last.params)
+            gain = before - after
+            if gain > CHANCE_MARGIN * abs(before):
+                optimizer = None  # The run has shown that its steps were not too large.
+            if number and not has_moved(first.params, last.params):
+                self._tell("No weight has changed. Does the loop keep its updates?")
+        found = {}
+        for step, moment in {0: first, number: last}.items():
+            for tried in [optimizer, None] if optimizer is not None else [None]:
+                with self._guard("diagnose the run" if tried is None else "try the optimizer"):
+                    found[str(step)] = self._diagnose(moment, tried)
+                    break
+        if self._writer:
+            run = self.run
+            data = run.data._asdict()
+            if np.isfinite(baseline := run.final_loss + gain):
+                data["chance_loss"] = baseline
+            run.folder.update(data=data, findings={"0": found})
 
-    def _begin(self, now: Objective, batch: Any, first_loss: float) -> None:
-        paths = leaf_paths(now.params)
-        groups = layer_groups(bind(now.loss, now.batch), now.params, self._stated_layers)
-        self._layers = {name: [paths[leaf] for leaf in leaves] for name, leaves in groups.items()}
-        self._first = now
-        sizes = [len(leaf) for leaf in jax.tree.leaves(batch) if np.ndim(leaf)]
-        self._config = self._config.set(batch_size=max(sizes, key=sizes.count, default=1))
-        leaves = jax.tree.leaves(now.params)
-        stated = jax.config.values["jax_default_matmul_precision"]
-        precision = stated or str(jnp.result_type(*leaves))
-        with exclusive(self._workdir, PATIENCE_SECONDS):
-            self._folder = Folder.create(
-                self._workdir / f"{RECORDED}-{uuid.uuid4().hex[:10]}",
-                [self._config],
-                data=DataFacts("your own", "", "", 0, [], None, first_loss, [])._asdict(),
-                layers=list(groups),
-                conditions={"mode": self._mode, "precision": precision},
-            )
-            store.record_loop(self._workdir, self._folder)
-        self._writer = Writer(self._folder, provenance(list(leaves[0].devices()), 0))
+    def _diagnose(self, moment: Moment, optimizer: Any) -> list[dict[str, str]]:
+        def loss(model: Any, batch: Any) -> Any:
+            return moment.loss(parameters(model), batch)
 
-    def _finish_step(self, new_params: PyTree | None, probing: bool = True) -> None:
-        """Records the current step, now that its update is known. The last step has none."""
-        number, every = self._number, self._config.train.weights_every
-        for name in list(self._logged):  # If a probe raises, the step is finished again.
-            value = self._logged.pop(name)
-            self._records.add(name, number, jnp.asarray(value, jnp.float32).reshape(1))
-        for name, cadence in self._config.probes.items():
-            if probing and (number % cadence == 0 or new_params is None):
-                self._take(name, new_params)
-        # The length of the loop is not known, so by default the gaps double.
-        saves = number & (number - 1) == 0 if every is None else number % (every or 2**62) == 0
-        if saves or new_params is None:
-            params = self._now.params
-            for path, leaf in zip(leaf_paths(params), jax.tree.leaves(params), strict=True):
-                self._records.add(WEIGHTS + path, number, np.asarray(leaf)[None])
-        if new_params is not None and self._writer.is_due(self._records.nbytes):
-            self._save(done=False)
+        # The model has its own type again, which an optimizer's masks may follow.
+        return findings(loss, moment.model, moment.batch, self._layers, optimizer)
 
-    def _take(self, name: str, new_params: PyTree | None) -> None:
-        loss, *arrays = self._now
-        if PROBES[name].remembers and name not in self._memory:
-            self._memory[name] = jax.tree.map(jnp.zeros_like, self._now.params)
+    @contextlib.contextmanager
+    def _guard(self, what: str) -> Iterator[None]:
         try:
-            others = self._number, new_params, self._memory.get(name)
-            found = self._probe(name, loss, self._form, *arrays, *others)
-        except NoUpdate:
-            return
-        self._memory[name] = found.pop("memory", None)
-        for key, value in found.items():
-            dims = PROBES[name].axes(key, value.ndim)
-            self._records.add(f"{name}/{key}", self._number, value[None], dims)
+            yield
+        except Exception as error:
+            cause = str(error) if isinstance(error, OSError) else explain(error)
+            self._tell(f"The recorder could not {what}, and goes on: {cause}", (what, type(error)))
 
-    def _measure(self, name: str, traced: Any, form: Any, *arrays: Any) -> dict[str, Array]:
-        params, inputs, number, new_params, memory = arrays
-
-        def loss(params: PyTree, batch: Any = None) -> Scalar:
-            examples = inputs.examples if batch is None else split_batch(batch)[0]
-            return traced(params, inputs._replace(examples=examples))
-
-        def following() -> Step:
-            if new_params is None:
-                raise NoUpdate("The loop ended before this step's update.")
-            return dataclasses.replace(step, number=number + 1, params=new_params)
-
-        given = params, form.fill(inputs.examples), self._layers, loss, following
-        rate = self._config.optimizer.learning_rate or None
-        step = Step(self._config, number, *given, rate, memory=memory)
-        with full_precision():
-            return dict(PROBES[name].measure(step))
-
-    def _save(self, done: bool) -> None:
-        records, self._records = self._records, Records()
-        config = self._config.set(steps=max(self._number, 1))
-        progress = {"step": self._number, "configs": [dataclasses.asdict(config)]}
-        self._writer.save(records, {}, done=done, **progress)
+    def _tell(self, message: str, once: Any = None) -> None:
+        if (once or message) not in self._told:
+            self._told.add(once or message)
+            try:
+                warnings.warn(message, stacklevel=1)
+            except UserWarning:  # Warnings are errors in this process.
+                warnings.showwarning(message, UserWarning, __file__, 0)
 
 
-@contextlib.contextmanager
-def _warning_of(what: str) -> Iterator[None]:
-    """The code after the user's block, which may save their model, must still run."""
-    try:
-        yield
-    except Exception as error:
-        warnings.warn(f"The run is stored, but its {what} failed: {explain(error)}", stacklevel=4)
+def _gathered(array: Any) -> Any:
+    """An array that this process can read whole. Every process that holds a part must call it."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        return multihost_utils.process_allgather(array, tiled=True)
+    return array
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _snapshot(loss: Any, arrays: PyTree, constants: Any) -> tuple[Any, PyTree]:
-    """The loss, if one is given, and copies of the arrays, which the user's step may donate."""
-    params, examples, state = arrays
-    with full_precision():
-        value = loss and cpu.accelerate(loss)(params, Inputs(examples, state, constants))
-    return value, jax.tree.map(jnp.copy, arrays)
+def _own_copy(name: str, value: Any) -> Any:
+    """A logged number, in a copy that the loop cannot change or donate."""
+    value = value[...] if isinstance(value, nnx.Variable) else value
+    if isinstance(value, jax.core.Tracer):
+        raise InputError("recorder.log writes files. Call it outside your jitted step.")
+    if isinstance(value, jax.Array):
+        # Its part on this process, since the others may not be logging.
+        part = value.addressable_data(0) if value.size == 1 else None
+        copy: Any = value if part is None else jax.device_put(part, part.sharding, may_alias=False)
+    else:
+        copy = np.array(value)
+        if copy.dtype == object and isinstance(value, numbers.Real):  # A fraction, or a huge int.
+            copy = np.array(float(value))
+    if copy.size != 1 or not np.can_cast(copy.dtype, np.float64, "same_kind"):
+        raise InputError(f"recorder.log takes single numbers, and {name!r} is not one.")
+    return copy

@@ -1,4 +1,9 @@
 import functools
+import os
+import re
+import types
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +11,13 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 
 import research
 from research.launching import reporting
+from research.measurements import PROBES, Probe
+from research.store import loop_writer
+from research.training import live_loss
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
 BATCH = {"x": X, "y": X[:, :1] * X[:, 1:2]}
@@ -186,3 +195,225 @@ def test_misuse_is_explained(tmp_path, no_report):
         recorder.step(start(), 1.0)
         with pytest.raises(research.InputError, match="single numbers"):
             recorder.log({"losses": np.ones(3)})
+    (tmp_path / "file").touch()
+    with pytest.raises(research.InputError, match="Cannot write"):
+        research.Recorder(tmp_path / "file" / "runs", product).__enter__()
+
+
+def two_layers(params, x):
+    return jnp.mean((jnp.tanh(x @ params["a"]["w"]) @ params["b"]["w"] - x[:, :1]) ** 2)
+
+
+def two_layers_start():
+    return {"a": {"w": jnp.eye(3, 4) + 0.1}, "b": {"w": jnp.linspace(-1, 2, 4)[:, None]}}
+
+
+@pytest.mark.parametrize(
+    ("updates_at", "probed_at", "activations_at"),
+    [
+        (range(3, 12, 4), [3, 7, 11], [3, 7, 11, 12]),  # Accumulation over four batches.
+        ([0, 1, 2, 3, 4, 6, 7, 8, 9, 10, 11], [0, 6, 10], [0, 6, 10, 12]),  # A skipped step.
+        ([11], [11], [5, 10, 11, 12]),  # A frozen phase.
+    ],
+)
+def test_a_probe_waits_for_a_real_update(
+    updates_at, probed_at, activations_at, tmp_path, no_report
+):
+    params, history = two_layers_start(), []
+    probes = {"drift": 5, "step_sweep": 5, "sharpness": 5, "activations": 5}
+    with research.Recorder(tmp_path, two_layers, probes=probes) as recorder:
+        for step in range(13):
+            recorder.step(params, X)
+            history.append(params)
+            if step in updates_at:
+                params = jax.tree.map(lambda w, g: w - 0.1 * g, params, GRADIENT(params, X))
+    drift = recorder.run.series("drift/l2").sel(layer="b")
+    assert drift.step.values.tolist() == probed_at
+    for step in probed_at:
+        moved = history[step] | {"a": history[step + 1]["a"]}
+        change = GRADIENT(moved, X)["b"]["w"] - GRADIENT(history[step], X)["b"]["w"]
+        np.testing.assert_allclose(drift.sel(step=step), np.linalg.norm(change), rtol=1e-3)
+    sizes = recorder.run.series("step_sweep/step_size").sel(size=1)
+    np.testing.assert_allclose(sizes, [0.1] * len(probed_at), rtol=1e-3)
+    assert recorder.run.series("sharpness/value").step.values.tolist() == [0, 5, 10, 12]
+    assert recorder.run.series("activations/dead").step.values.tolist() == activations_at
+
+
+GRADIENT = jax.jit(jax.grad(two_layers))
+
+
+def test_a_probe_of_ones_own_sees_the_number_the_batches_and_any_loss(tmp_path, no_report):
+    def look(step):
+        half = step.loss(step.params, step.batch[:2])
+        return {"number": step.number, "half": half, "next": step.following().batch.sum()}
+
+    PROBES["look"] = Probe(look)
+    loss = lambda params, x: params["a"] * x.sum()  # noqa: E731
+    with research.Recorder(tmp_path, loss, probes={"look": 1}) as recorder:
+        for step in range(3):
+            recorder.step({"a": jnp.array(step + 1.0)}, np.full(4, step + 1.0))
+    found = [recorder.run.series(f"look/{k}").values.tolist() for k in ("number", "half", "next")]
+    assert found == [[0, 1], [2, 8], [8, 12]]
+
+
+def test_what_the_loop_did_not_state_is_unknown(tmp_path):
+    for stated in ({}, {"learning_rate": 0.1, "optimizer.name": "adam"}):
+        with research.Recorder(tmp_path, product, **stated) as recorder:
+            for step in range(3):
+                recorder.step({"a": jnp.array(2.0 - step / 2), "b": jnp.array(3.0)}, 1.0)
+                recorder.log({"step": step, "tokens": 2**60 + step, "mixed": step * 0.5 or 0})
+    silent, stated = research.load(tmp_path)
+    old = research.load(Path(__file__).parent / "stored" / "workdir_2").where(tag="loop")[0]
+    unseen = ["optimizer.name", "learning_rate", "momentum", "hidden", "activation", "train.loss"]
+    assert {run.config.get(path) for run in (silent, old) for path in unseen} == {None}
+    assert (old.config.train.steps, old.config.probes) == (4, {"drift": 2})
+    assert (stated.config.get("learning_rate"), stated.config.optimizer.momentum) == (0.1, None)
+    for path in [silent.path / "run.json", tmp_path / "report.html", *tmp_path.rglob("*.csv")]:
+        assert not re.search(r"\bsgd\b|glorot|cross_entropy", path.read_text()), path
+    with pytest.raises(research.InputError, match="learning_rate must be a finite number"):
+        research.RunConfig().set(learning_rate=None)
+
+
+def test_logged_numbers_keep_their_precision(tmp_path, no_report, monkeypatch):
+    monkeypatch.setattr(loop_writer, "MAX_ENTRIES", 2)  # So that the types differ by segment.
+    logs = {
+        "time": [1.8e9 + 0.001 * step for step in range(5)],
+        "tokens": [2**62 + step for step in range(5)],
+        "count": [jnp.int32(2**30 + step) for step in range(5)],
+        "grows": [0, 1, 2, 2.5, 10**30],
+        "narrow": [jnp.bfloat16(0.5), np.float16(0.25), np.array([True]), 1e-300, np.nan],
+    }
+    with research.Recorder(tmp_path, product, checkpoint_every=1) as recorder:
+        for step in range(5):
+            recorder.step(start() | {"a": 1.0 + step}, 1.0)
+            recorder.log({"time": -1.0})  # The later number at one step counts.
+            recorder.log({name: values[step] for name, values in logs.items()})
+    logs |= {"grows": [0, 1, 2, 2.5, 1e30], "narrow": [0.5, 0.25, 1, 1e-300, np.nan]}
+    logs["count"] = [2**30 + step for step in range(5)]
+    for name, values in logs.items():
+        np.testing.assert_equal(recorder.run.series(name).values.tolist(), values)
+
+
+def test_a_bad_name_or_value_is_refused_at_once_and_loses_nothing(tmp_path, no_report):
+    names = ["val.loss", "train.loss", "weights/a", "drift/l2", "", "a\0b", "\ud800", "x" * 999, 3]
+    values = [None, "1", 1j, [1, 2], jnp.ones(2), {}]
+    with research.Recorder(tmp_path, product, probes={"drift": 9}) as recorder:
+        recorder.step(start(), 1.0)
+        recorder.log({"val/loss": 1, "x": 2, "x@0": 3, "../up": 4, "weights/norm": 5})
+        for bad in [*({name: 0} for name in names), *({"y": value} for value in values)]:
+            with pytest.raises(research.InputError):
+                recorder.log(bad | {"good": 6})
+    run = recorder.run
+    assert [run.series(name).item() for name in run.series_names] == [6, 1, 2, 3, 4, 5, 6]
+
+
+class Trainer:
+    """A loss that is a method, and reads its weight from a nested setting."""
+
+    def __init__(self):
+        self.settings, self.steps = types.SimpleNamespace(weight=1.0), 0
+
+    def loss(self, params, x):
+        return self.weight() * params["a"] * x
+
+    def weight(self):
+        return self.settings.weight
+
+
+def changing(kind, monkeypatch):
+    """A loss that is weight * a * x, and the way to set its weight."""
+    held, array, layer = {}, np.ones(1, np.float32), nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    trainer, weight = Trainer(), None
+
+    def rebind(value):
+        nonlocal weight
+        if weight is not None:
+            weight.delete()  # As a step that donates it would.
+        weight = jnp.full(1, value)
+
+    return {
+        "global": (
+            of_global_model,
+            lambda w: monkeypatch.setitem(globals(), "MODEL", lambda p, x: w * p["a"] * x),
+        ),
+        "dict": (lambda p, x: held["w"] * p["a"] * x, lambda w: held.update(w=w)),
+        "numpy": (lambda p, x: (array * 1)[0] * p["a"] * x, array.fill),
+        "donated": (lambda p, x: weight[0] * p["a"] * x, rebind),
+        "teacher": (
+            lambda p, x: layer(jnp.ones(1))[0] * p["a"] * x,
+            lambda w: layer.kernel.set_value(jnp.full((1, 1), w)),
+        ),
+        "method": (trainer.loss, lambda w: setattr(trainer.settings, "weight", w)),
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", ["global", "dict", "numpy", "donated", "teacher", "method"])
+def test_what_the_loss_closes_over_never_goes_stale(kind, tmp_path, no_report, monkeypatch):
+    loss, set_weight = changing(kind, monkeypatch)
+    weights = [1.0, 1.0, 1.0, 2.0, 2.0, 3.0, 4.0, 5.0, 5.0]
+    with research.Recorder(tmp_path, loss, probes={"layer_stats": 3}) as recorder:
+        for step, weight in enumerate(weights):
+            set_weight(weight)
+            recorder.step({"a": jnp.array(step + 1.0)}, 1.0)
+    np.testing.assert_allclose(recorder.run.series("train/loss"), np.arange(1, 10) * weights)
+    gradients = recorder.run.series("layer_stats/gradient_norm").values.ravel()
+    np.testing.assert_allclose(gradients, weights[::3])
+
+
+def test_a_change_that_only_a_trace_can_see_is_found_and_told(tmp_path, no_report, monkeypatch):
+    def loss(params, x):
+        return float(os.getenv("WEIGHT")) * params["a"] * x
+
+    weights = [1, 1, 1, 1, 2, 3, 4]
+    with pytest.warns(UserWarning, match="unnoticed"), research.Recorder(tmp_path, loss) as loop:
+        for step, weight in enumerate(weights):
+            monkeypatch.setenv("WEIGHT", str(weight))
+            loop.step({"a": jnp.array(step + 1.0)}, 1.0)
+    np.testing.assert_allclose(loop.run.series("train/loss"), np.arange(1, 8) * weights)
+
+
+def test_a_steady_loop_is_seldom_traced_though_it_replaces_its_state(
+    tmp_path, no_report, monkeypatch
+):
+    monkeypatch.setattr(live_loss, "CHECK_SHARE", 1e-9)
+    traced = mock.Mock(wraps=live_loss.pure)
+    monkeypatch.setattr(live_loss, "pure", traced)
+    state = TrainState.create(apply_fn=two_layers, params=two_layers_start(), tx=optax.sgd(0.1))
+    with research.Recorder(tmp_path, lambda params, x: state.apply_fn(params, x)) as recorder:
+        for step in range(40):
+            recorder.step(state.params, X[: 8 + step % 2])
+            state = state.apply_gradients(grads=GRADIENT(state.params, X))
+    assert traced.call_count == len([0, 1, 2, 4, 8, 16, 32])
+
+
+def test_a_model_that_changes_its_mode_is_recorded_in_each(tmp_path, no_report):
+    model, expected = Net(nnx.Rngs(0)), []
+    with research.Recorder(tmp_path, squared_error) as recorder:
+        for mode in ("train", "train", "train", "eval", "train", "eval"):
+            getattr(model, mode)()
+            recorder.step(model, BATCH | {"names": np.array(["a", "b"])})
+            expected.append(squared_error(model, BATCH))
+            model.head.bias[...] += 0.1
+    np.testing.assert_allclose(recorder.run.series("train/loss"), expected, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:The recorder could not try the optimizer")
+@pytest.mark.parametrize("kind", ["nnx", "masked", "accumulating", "lbfgs", "plateau", "broken"])
+def test_no_optimizer_loses_the_findings(kind, tmp_path, no_report):
+    model = Net(nnx.Rngs(0))
+    model.head.kernel[...] = model.head.kernel[...].at[0].set(np.nan)
+    healthy = Net(nnx.Rngs(0))
+    mask = jax.tree.map(lambda leaf: leaf.ndim > 1, nnx.state(healthy, nnx.Param))
+    optimizer = {
+        "nnx": nnx.Optimizer(healthy, ADAM, wrt=nnx.Param),
+        "masked": optax.adamw(0.01, mask=mask),
+        "accumulating": optax.MultiSteps(ADAM, 2),
+        "lbfgs": optax.lbfgs(),
+        "plateau": optax.chain(ADAM, optax.contrib.reduce_on_plateau()),
+        "broken": optax.GradientTransformation(lambda _: 1 / 0, None),
+    }[kind]
+    with research.Recorder(tmp_path, squared_error, optimizer=optimizer) as recorder:
+        recorder.step(healthy, BATCH)
+        recorder.step(model, BATCH)
+    findings = recorder.run.findings
+    assert list(findings) == [0, 1] and findings[1][0]["kind"] == "non_finite"
