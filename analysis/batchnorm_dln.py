@@ -7,7 +7,7 @@ from research.analysis.batchnorm.arms import LP, PAIR, at_low_rate, layers_like,
 from research.analysis.batchnorm.claims import judged_beside
 from research.analysis.batchnorm.tables import Reference
 
-from research.report import Run, Runs, Study, page
+from research.report import Fair, Headline, Run, Runs, Study, page
 
 study = Study(
     title="BatchNorm in a deep linear network",
@@ -18,9 +18,38 @@ study = Study(
     notes="Two choices are inferred from the paper's plotted losses: the squared error is summed "
     "over samples and outputs, and the target matrix is U(0, 1), where its text says Gaussian. "
     "Lines are medians over seeds, in a band over the seeds.",
+    headlines=(
+        claims.FASTER_HEADLINE,
+        Headline(
+            "drift_raised",
+            holds="it can make the layers' gradients less steady",
+            fails="it does not make the layers' gradients less steady",
+        ),
+        Headline(
+            "smoother_at_low_rate",
+            holds="it smooths the loss even at a low rate",
+            fails="at a low rate it does not smooth the loss",
+            numbers="its effective β is {estimate} times the plain net's",
+            check=-1,
+        ),
+    ),
+    trust={
+        "quick": "The net, the data and the rates are the paper's, for a fifth of its steps. That "
+        "shows how training begins, and not where it settles.",
+        **dict.fromkeys(
+            ("small", "paper"),
+            "This is the paper's experiment, with two choices that are inferred from its plots.",
+        ),
+    },
+    terms=claims.TERMS,
+    links=claims.LINKS,
 )
 
 PAPER_DEPTH = 25
+SAME_NET = Fair("quick", "The net is the paper's, and most of its loss is gone by this time.")
+WHOLE_RUN = Fair(
+    "small", "The plain net's curvature can fall a hundredfold later in the paper's 10,000 steps."
+)
 
 
 @study.figure("Training and gradient drift (figure 3b)", caption=figures.DRIFT_CAPTION)
@@ -29,7 +58,9 @@ def drift(runs: Runs) -> Figure:
     return figures.drift(runs, layers_like(runs, (9, 17), of=PAPER_DEPTH))
 
 
-judged_beside(study, drift, claims.trains_faster, claims.drift_not_reduced, claims.drift_raised)
+judged_beside(
+    study, drift, claims.trains_faster, claims.drift_not_reduced, claims.drift_raised, fair=SAME_NET
+)
 
 
 @study.figure("Activation distributions (figure 9)")
@@ -43,7 +74,7 @@ def distributions(runs: Runs) -> Figure:
     return figure
 
 
-judged_beside(study, distributions, claims.moves_as_much)
+judged_beside(study, distributions, claims.moves_as_much, fair=SAME_NET)
 
 
 @study.figure("Movement by depth")
@@ -52,11 +83,11 @@ def movement(runs: Runs) -> Figure:
     return figures.movement_by_depth(runs, PAIR)
 
 
-judged_beside(study, movement, claims.deeper_moves_more)
+judged_beside(study, movement, claims.deeper_moves_more, fair=SAME_NET)
 
 
 landscape = study.figure("The landscape along the gradient (figure 10)")(figures.landscape)
-judged_beside(study, landscape, claims.narrows_loss_range, claims.lowers_beta)
+judged_beside(study, landscape, claims.narrows_loss_range, claims.lowers_beta, fair=WHOLE_RUN)
 
 
 @study.figure(
@@ -67,7 +98,7 @@ def predictiveness(runs: Runs) -> Figure:
     return figures.predictiveness(runs, log=True)
 
 
-judged_beside(study, predictiveness, claims.gradients_more_predictive)
+judged_beside(study, predictiveness, claims.gradients_more_predictive, fair=WHOLE_RUN)
 
 
 @study.figure("The landscape at the lower rate")
@@ -76,11 +107,13 @@ def landscape_low_rate(runs: Runs) -> Figure:
     return figures.landscape(at_low_rate(runs))
 
 
-judged_beside(study, landscape_low_rate, claims.smoother_at_low_rate)
+judged_beside(study, landscape_low_rate, claims.smoother_at_low_rate, fair=SAME_NET)
 
 
 edge_of_stability = study.figure("Effective β against 2 / rate")(figures.edge_of_stability)
-judged_beside(study, edge_of_stability, claims.beta_at_edge, claims.beta_at_edge_at_low_rate)
+judged_beside(
+    study, edge_of_stability, claims.beta_at_edge, claims.beta_at_edge_at_low_rate, fair=WHOLE_RUN
+)
 
 
 study.figure("Training with other norms (figure 5b)")(figures.lp_training)
@@ -92,7 +125,7 @@ def lp_landscape(runs: Runs) -> Figure:
     return figures.lp_landscape(runs)
 
 
-judged_beside(study, lp_landscape, *map(claims.same_benefits, LP))
+judged_beside(study, lp_landscape, *map(claims.same_benefits, LP), fair=WHOLE_RUN)
 
 
 @study.figure("Theorem 4.1 in the trained net")
@@ -103,7 +136,7 @@ def theorem(runs: Runs) -> Figure:
     return figures.identity(runs)
 
 
-judged_beside(study, theorem, claims.gradient_identity)
+judged_beside(study, theorem, claims.gradient_identity, fair=claims.IDENTITY)
 
 
 @study.table("Our values beside the paper's")

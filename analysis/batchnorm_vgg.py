@@ -19,7 +19,7 @@ from research.analysis.batchnorm.arms import (
 from research.analysis.batchnorm.claims import judged_beside
 from research.analysis.batchnorm.tables import Reference
 
-from research.report import Runs, Study, legend, page, panels
+from research.report import Fair, Headline, Runs, Study, legend, page, panels
 
 study = Study(
     title="BatchNorm in a VGG",
@@ -29,9 +29,37 @@ study = Study(
     notes="Lines are medians over seeds, in a band over the seeds. Training accuracy is a moving "
     "average over batches. Layers are drawn at the same relative depth as the paper's. Activations "
     "are the non-linearity's input, after any norm and noise.",
+    headlines=(
+        claims.FASTER_HEADLINE,
+        Headline(
+            "noisy_trains_faster",
+            holds="it is faster even with noise that shakes every layer's input",
+            fails="it is not faster once noise shakes every layer's input",
+            numbers="{estimate} times",
+        ),
+        Headline(
+            "narrows_loss_range",
+            holds="it makes the loss smoother along each step",
+            fails="it does not make the loss smoother along each step",
+            numbers="the loss's range is {estimate} times the plain net's",
+        ),
+    ),
+    trust={
+        "quick": "This is a very narrow VGG-11 on 5,000 digits. It shows which way the main "
+        "effects go. They are larger than on CIFAR-10, since the plain net is slow to start.",
+        "small": "This is a quarter-width VGG-11 on CIFAR-10 for a fifth of the paper's steps, so "
+        "its accuracies are not the paper's.",
+        "paper": "This is the paper's data and length. Its net is only said to be like a VGG.",
+    },
+    terms=claims.TERMS,
+    links=claims.LINKS,
 )
 
 PAPER_DEPTH = 14
+DEEP_ENOUGH = Fair("quick", "The net has eight convolutions, and time to learn without a norm.")
+LONG_ENOUGH = Fair(
+    "small", "At the quick scale, the plain net spends up to half of its run at guessing."
+)
 
 
 @study.figure("Training with and without BatchNorm (figure 1)")
@@ -48,9 +76,8 @@ def training(runs: Runs) -> Figure:
     return figure
 
 
-judged_beside(
-    study, training, claims.trains_faster, claims.survives_high_rate, claims.moves_as_much
-)
+judged_beside(study, training, claims.trains_faster, claims.moves_as_much, fair=DEEP_ENOUGH)
+judged_beside(study, training, claims.survives_high_rate, fair=LONG_ENOUGH)
 
 
 @study.figure("Noise after BatchNorm (figure 2)")
@@ -64,7 +91,8 @@ def noise(runs: Runs) -> Figure:
     return figure
 
 
-judged_beside(study, noise, claims.noisy_trains_faster, claims.noise_stops_plain)
+judged_beside(study, noise, claims.noisy_trains_faster, fair=DEEP_ENOUGH)
+judged_beside(study, noise, claims.noise_stops_plain, fair=LONG_ENOUGH)
 
 
 @study.figure("Test accuracy with noise")
@@ -77,7 +105,7 @@ def noise_test(runs: Runs) -> Figure:
     return figure
 
 
-judged_beside(study, noise_test, claims.noisy_tests_as_well)
+judged_beside(study, noise_test, claims.noisy_tests_as_well, fair=DEEP_ENOUGH)
 
 
 @study.figure("Movement of one unit's mean and variance (figure 8)")
@@ -98,7 +126,13 @@ def moments(runs: Runs) -> Figure:
     return figure
 
 
-judged_beside(study, moments, claims.noise_moves_more)
+judged_beside(
+    study,
+    moments,
+    claims.noise_moves_more,
+    fair=DEEP_ENOUGH,
+    note="At the small scale, three seeds gave a median ratio of 3.5.",
+)
 
 
 @study.figure("Movement by depth")
@@ -108,7 +142,7 @@ def movement(runs: Runs) -> Figure:
     return figures.movement_by_depth(runs, NOISY)
 
 
-judged_beside(study, movement, claims.deeper_moves_more)
+judged_beside(study, movement, claims.deeper_moves_more, fair=DEEP_ENOUGH)
 
 
 @study.figure("Training and gradient drift (figure 3a)", caption=figures.DRIFT_CAPTION)
@@ -117,11 +151,11 @@ def drift(runs: Runs) -> Figure:
     return figures.drift(runs, layers_like(runs, (5, 10), of=PAPER_DEPTH))
 
 
-judged_beside(study, drift, claims.drift_not_reduced, claims.drift_raised)
+judged_beside(study, drift, claims.drift_not_reduced, claims.drift_raised, fair=LONG_ENOUGH)
 
 
 landscape = study.figure("The landscape along the gradient (figure 4)")(figures.landscape)
-judged_beside(study, landscape, claims.narrows_loss_range, claims.lowers_beta)
+judged_beside(study, landscape, claims.narrows_loss_range, claims.lowers_beta, fair=DEEP_ENOUGH)
 
 
 @study.figure(
@@ -132,11 +166,12 @@ def predictiveness(runs: Runs) -> Figure:
     return figures.predictiveness(runs, log=False)
 
 
-judged_beside(study, predictiveness, claims.gradients_more_predictive)
+judged_beside(study, predictiveness, claims.gradients_more_predictive, fair=DEEP_ENOUGH)
 
 
 edge_of_stability = study.figure("Effective β against 2 / rate")(figures.edge_of_stability)
-judged_beside(study, edge_of_stability, claims.beta_at_edge, claims.beta_at_edge_at_low_rate)
+judged_beside(study, edge_of_stability, claims.beta_at_edge, fair=DEEP_ENOUGH)
+judged_beside(study, edge_of_stability, claims.beta_at_edge_at_low_rate, fair=LONG_ENOUGH)
 
 
 study.figure("Training with other norms (figure 5a)")(figures.lp_training)
@@ -158,7 +193,7 @@ def lp_landscape(runs: Runs) -> Figure:
     return figures.lp_landscape(runs)
 
 
-judged_beside(study, lp_landscape, *map(claims.same_benefits, LP))
+judged_beside(study, lp_landscape, *map(claims.same_benefits, LP), fair=LONG_ENOUGH)
 
 
 @study.figure("Theorem 4.1 in the trained net")
@@ -170,7 +205,7 @@ def theorem(runs: Runs) -> Figure:
     return figures.identity(runs)
 
 
-judged_beside(study, theorem, claims.gradient_identity)
+judged_beside(study, theorem, claims.gradient_identity, fair=claims.IDENTITY)
 
 
 @study.table("Our values beside the paper's")

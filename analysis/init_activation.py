@@ -12,16 +12,18 @@ from research.report import (
     CHANCE_MARGIN,
     NOT_CONVERGED,
     Evidence,
+    Fair,
+    Headline,
     Run,
     Runs,
     Study,
     above,
     all_of,
     at_least,
+    at_most,
     band,
     bands,
     colours,
-    exactly,
     guide,
     heat_map,
     legend,
@@ -37,10 +39,38 @@ study = Study(
     question="Which activation learns best in a thin, deep net, and from which start?",
     axes=("model.init", "model.activation"),
     source="Mishkin and Matas 2015",
-    notes="Below paper scale, runs are so short that they rank the speed of learning, and not "
-    "final accuracy. The quick scale has a dense net in place of FitNet-4. The paper's "
-    "Xavier row is fan_in_uniform.",
+    notes="The paper's Xavier row is fan_in_uniform.",
+    headlines=(
+        Headline(
+            "initializer_matters",
+            holds="the initial weights change how well a thin, deep net learns",
+            fails="the initial weights make little difference",
+            numbers="the best and the worst start are {estimate} points of accuracy apart",
+        ),
+        Headline(
+            "sigmoid_never_converges",
+            holds="with sigmoid units it stays at guessing from every start that was tried",
+            fails="with sigmoid units it leaves guessing from some start",
+        ),
+    ),
+    trust={
+        "quick": "This is a dense net of 17 layers on 5,000 digits, in place of the paper's conv "
+        "net. Runs this short rank the speed of learning, and not final accuracy.",
+        "small": "This is the paper's net at half its width. Runs this short rank the speed of "
+        "learning, and not final accuracy.",
+        "paper": "This is the paper's net, data and schedule.",
+    },
+    terms={
+        "initializer": "The rule by which the weights are drawn before training.",
+        "LSUV": "An initializer that rescales each layer until its output has variance 1.",
+        "maxout": "An activation that takes the largest of several affine functions.",
+        "points": "Percentage points of test accuracy.",
+    },
+    links={"Mishkin and Matas 2015": "https://arxiv.org/abs/1511.06422"},
 )
+
+DEEP_ENOUGH = Fair("quick", "Depth decides it, and the net is about as deep as the paper's.")
+FINAL_ACCURACY = Fair("paper", "It ranks final accuracy, and a shorter run ranks only speed.")
 
 
 def points(run: Run) -> float:
@@ -142,7 +172,11 @@ def gradient_flow(runs: Runs) -> Figure:
     return figure
 
 
-@study.claim(threshold="Every sigmoid run ends within 2% of the loss of guessing.", figure=learning)
+@study.claim(
+    threshold="Every sigmoid run ends within 2% of the loss of guessing.",
+    figure=learning,
+    fair=DEEP_ENOUGH,
+)
 def sigmoid_never_converges(runs: Runs) -> Evidence:
     """The sigmoid net converges from no start."""
 
@@ -151,10 +185,15 @@ def sigmoid_never_converges(runs: Runs) -> Evidence:
 
     starts = runs.where(activation="sigmoid").by("init").values()
     away = per_seed(lambda *cells: sum(map(is_away, cells)), *starts)
-    return exactly(f"Starts, of {len(starts)}, that end above or below guessing", away, 0)
+    return at_most(f"Starts, of {len(starts)}, that end above or below guessing", away, 0)
 
 
-@study.claim(threshold="Maxout's best cell beats every other activation's.", figure=accuracy)
+@study.claim(
+    threshold="Maxout's best cell beats every other activation's.",
+    figure=accuracy,
+    fair=FINAL_ACCURACY,
+    note="In one seed at the small scale, maxout trailed ELU by 21 points.",
+)
 def maxout_is_best(runs: Runs) -> Evidence:
     """Maxout is the best activation."""
     maxout = list(runs.where(activation="maxout").by("init").values())
@@ -171,6 +210,7 @@ def maxout_is_best(runs: Runs) -> Evidence:
     threshold="For most activations other than the sigmoid, the best and the worst initializer are "
     "at least 2 points apart.",
     figure=accuracy,
+    fair=DEEP_ENOUGH,
 )
 def initializer_matters(runs: Runs) -> Evidence:
     """The initializer changes the result."""
@@ -185,6 +225,8 @@ def initializer_matters(runs: Runs) -> Evidence:
     threshold="For every activation other than the sigmoid, LSUV is within 1 point of the best "
     "initializer.",
     figure=accuracy,
+    fair=FINAL_ACCURACY,
+    note="In one seed at the small scale, LSUV was best or tied only with maxout and ELU.",
 )
 def lsuv_is_best_or_tied(runs: Runs) -> Evidence:
     """LSUV is the best start, or tied for it."""

@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 from research.errors import MissingRuns
 from research.report import (
     Evidence,
+    Fair,
+    Headline,
     Run,
     Runs,
     Study,
@@ -33,9 +35,35 @@ study = Study(
     question="What does the loss look like around a trained net, and how sharp does it get?",
     axes=("tag", "model.norm", "optimizer.learning_rate"),
     source="Cohen et al. 2021",
-    notes="Surfaces follow Li et al. 2018, and show each arm's first seed that did not diverge. At "
-    "quick scale, descent has only 250 examples and 1,000 steps in which to reach each rate's "
-    "limit.",
+    notes="Surfaces follow Li et al. 2018, and show each arm's first seed that did not diverge.",
+    headlines=(
+        Headline(
+            "sharpness_rises_to_the_edge",
+            holds="gradient descent makes the loss sharper until it reaches 2 / rate, the most "
+            "that its step can bear, and keeps it there",
+            fails="sharpness does not rise to 2 / rate and stay there at every rate",
+            numbers="late in training, sharpness is {estimate} times 2 / rate",
+            check=-1,
+        ),
+    ),
+    trust={
+        "quick": "Descent has one rate, a narrow net and 250 examples. With so few examples, the "
+        "net fits them before it reaches the limit of a lower rate. Each surface is of one seed.",
+        **dict.fromkeys(
+            ("small", "paper"),
+            "Descent has the paper's net and number of examples. Each surface is of one seed.",
+        ),
+    },
+    terms={
+        "sharpness": "The loss's largest curvature in any direction: the Hessian's top eigenvalue.",
+        "full-batch descent": "Gradient descent in which every step uses all the examples.",
+        "edge of stability": "A sharpness of 2 / rate, above which descent would diverge on a "
+        "quadratic loss.",
+    },
+    links={
+        "Cohen et al. 2021": "https://arxiv.org/abs/2103.00065",
+        "Li et al. 2018": "https://arxiv.org/abs/1712.09913",
+    },
 )
 
 
@@ -196,6 +224,9 @@ def edge_of_stability(runs: Runs) -> Figure:
     threshold="At every rate, sharpness starts below 0.9 x 2 / rate, and its median over the last "
     "third of the run is from 0.9 to 1.2 x 2 / rate.",
     figure=edge_of_stability,
+    fair=Fair("quick", "The run is long enough for sharpness to level off at its one rate."),
+    note="At the small scale, in one seed, sharpness also ended near 2 / rate at all three rates. "
+    "But the larger net on CIFAR-10 started above 0.9 x 2 / rate at two of them.",
 )
 def sharpness_rises_to_the_edge(runs: Runs) -> Evidence:
     """Under full-batch descent, sharpness rises to 2 / rate and stays near it."""

@@ -16,7 +16,10 @@ from research.errors import MissingRuns
 from research.models.activations import ACTIVATIONS
 from research.report import (
     CHANCE_MARGIN,
+    Estimate,
     Evidence,
+    Fair,
+    Headline,
     Run,
     Runs,
     Study,
@@ -27,10 +30,8 @@ from research.report import (
     below,
     between,
     colours,
-    fact,
     guide,
     heat_map,
-    inconclusive,
     legend,
     line,
     log_scale,
@@ -39,6 +40,7 @@ from research.report import (
     over_layers,
     panels,
     per_seed,
+    quantile_interval,
     shades,
     with_outcome,
 )
@@ -50,9 +52,41 @@ study = Study(
     source="Sung Kim's deep learning course, lecture 10-1",
     notes="A run solves XOR if it ends with all four points right and a loss more than 2% below "
     "ln 2. Training is full-batch, so a seed decides only the initial weights.",
+    headlines=(
+        Headline(
+            "sigmoid_gradient_vanishes",
+            holds="the deep sigmoid net's gradient fades on its way back to the input",
+            fails="the deep sigmoid net's gradient does not fade steadily toward the input",
+            numbers="a factor of {estimate} with each layer",
+        ),
+        Headline(
+            "deep_sigmoid_stays_at_chance",
+            holds="that net does no better than guessing",
+            fails="that net does not stay at guessing",
+            numbers="it stays there in {passing} of {seeds} seeds",
+        ),
+        Headline(
+            "deep_relu_solves_xor",
+            holds="the same net with ReLU usually solves XOR",
+            fails="the same net with ReLU usually does not solve XOR",
+            numbers="solved in {passing} of {seeds} seeds",
+        ),
+    ),
+    trust={
+        "quick": "The net, the rate and the seeds are those of the full experiment. Training is a "
+        "twentieth as long, so a net that is only slow counts as not solving XOR.",
+        **dict.fromkeys(("small", "paper"), "This is the full experiment."),
+    },
+    terms={
+        "XOR": "The task of telling whether two input bits differ. No straight line solves it.",
+        "gradient norm": "The length of the loss's gradient with respect to one layer's weights.",
+        "full-batch": "Every step uses all the examples, so training has no randomness.",
+    },
+    links={"Sung Kim's deep learning course": "https://hunkim.github.io/ml/"},
 )
 
 DEEP = 10  # Hidden layers.
+SAME_NET = Fair("quick", "The net is the lecture's, and most ReLU nets solve XOR in this time.")
 
 
 def depth(run: Run) -> int:
@@ -229,6 +263,7 @@ def value_and_slope(name: str, x: np.ndarray) -> tuple[jax.Array, jax.Array]:
 @study.claim(
     threshold="The final loss is within 2% of ln 2, and a point is wrong.",
     figure=learning,
+    fair=SAME_NET,
 )
 def deep_sigmoid_stays_at_chance(runs: Runs) -> Evidence:
     """The deep sigmoid net stays at chance, at loss ln 2."""
@@ -245,6 +280,7 @@ def deep_sigmoid_stays_at_chance(runs: Runs) -> Evidence:
     threshold="At step 0, a straight line through log gradient norm against layer has a factor of "
     "at least 2 a layer, and explains at least 90% of the variance.",
     figure=first_gradient,
+    fair=Fair("quick", "It is measured before training, in the same net at every scale."),
 )
 def sigmoid_gradient_vanishes(runs: Runs) -> Evidence:
     """The deep sigmoid net's gradient shrinks by a steady factor with each layer toward the
@@ -260,7 +296,9 @@ def sigmoid_gradient_vanishes(runs: Runs) -> Evidence:
 
 
 @study.claim(
-    threshold="The deep ReLU net solves XOR in a clear majority of seeds.", figure=learning
+    threshold="The deep ReLU net solves XOR in a clear majority of seeds.",
+    figure=learning,
+    fair=SAME_NET,
 )
 def deep_relu_solves_xor(runs: Runs) -> Evidence:
     """Changing only the activation to ReLU reaches 100%."""
@@ -272,6 +310,7 @@ def deep_relu_solves_xor(runs: Runs) -> Evidence:
 @study.claim(
     threshold="With one hidden layer, the sigmoid net solves XOR in a clear majority of seeds.",
     figure=by_depth,
+    fair=Fair("quick", "These runs are the same at every scale."),
 )
 def shallow_sigmoid_learns(runs: Runs) -> Evidence:
     """Shallow sigmoid nets do learn."""
@@ -282,19 +321,26 @@ def shallow_sigmoid_learns(runs: Runs) -> Evidence:
 
 
 @study.claim(
-    threshold="Over at least four seeds, the upper quartile of the steps needed to solve XOR is at "
-    "least twice the lower one.",
+    threshold="Over seeds, the upper quartile of the steps needed to solve XOR is at least twice "
+    "the lower one.",
     figure=relu_starts,
+    fair=SAME_NET,
 )
 def initial_weights_decide_speed(runs: Runs) -> Evidence:
     """The initial weights decide how soon ReLU gets there."""
     arm = deep(runs, "relu")
-    times, steps = per_seed(steps_to_solve, arm), arm[0].config.train.steps
-    if len(arm) < 4:
-        return inconclusive(f"Quartiles need four seeds, and there are {len(arm)}.")
-    fast, slow = np.quantile(times, [0.25, 0.75], method="inverted_cdf")
-    if math.isinf(slow) and 2 * fast > steps:  # The unsolved might have been about to finish.
-        return inconclusive(f"Too few of {len(arm)} seeds solve XOR within {steps:,} steps.")
-    upper = f"more than {steps:,}" if math.isinf(slow) else f"{slow:,.0f}"
-    detail = f"Quartiles of the steps needed, over {len(arm)} seeds: {fast:,.0f} and {upper}."
-    return fact(bool(slow >= 2 * fast and slow > 0), detail)._replace(seeds=len(arm))
+    steps = arm[0].config.train.steps
+
+    def quartile_ratio(times: np.ndarray) -> Estimate:
+        """Its interval is the widest that the two quartiles' own intervals allow."""
+        fast, slow = np.quantile(times, [0.25, 0.75], method="inverted_cdf")
+        fast_low, fast_high = quantile_interval(times, 0.25)
+        slow_low, slow_high = quantile_interval(times, 0.75)
+        # A net that has not solved XOR might have done so just after the end of the run.
+        slows = np.array([slow, min(slow_low, steps), slow_high])
+        fasts = np.array([fast, fast_high, min(fast_low, steps)])
+        with np.errstate(invalid="ignore"):
+            return Estimate(*(np.maximum(slows, 1) / np.maximum(fasts, 1)).tolist())
+
+    times = per_seed(steps_to_solve, arm)
+    return at_least("Upper over lower quartile of the steps needed", times, 2, quartile_ratio)

@@ -13,10 +13,11 @@ from research.errors import MissingRuns
 from research.report import (
     CHANCE_MARGIN,
     Evidence,
+    Fair,
+    Headline,
     Run,
     Runs,
     Study,
-    above,
     all_of,
     bands,
     below,
@@ -37,7 +38,37 @@ study = Study(
     question="What happens when every weight starts at zero?",
     axes=("tag", "model.activation"),
     source="The symmetry argument for random initialization",
-    notes="Pixels are not centred, so a blank one is exactly 0. ReLU's slope at 0 is taken as 0.",
+    notes="Pixels are not centred, so a blank one is exactly 0. ReLU's slope at 0 is taken as 0. "
+    "Units stay equal to the last bit only if the matrix product rounds all its columns alike, "
+    "which depends on the machine and the batch size.",
+    headlines=(
+        Headline(
+            "sigmoid_units_stay_identical",
+            holds="from all-zero weights, the units of a sigmoid layer stay exact copies of each "
+            "other",
+            fails="from all-zero weights, the units of a sigmoid layer do not stay exact copies",
+        ),
+        Headline(
+            "relu_and_tanh_weights_never_move",
+            holds="with ReLU or tanh, no weight ever moves",
+            fails="with ReLU or tanh, some weights move",
+        ),
+    ),
+    trust={
+        "quick": "The symmetry is exact and is checked at every step, so this short run on 5,000 "
+        "digits shows it as well as a long one. Its losses and accuracies are not those of MNIST.",
+        **dict.fromkeys(
+            ("small", "paper"),
+            "This is the full experiment. One seed settles the exact claims, and the others need "
+            "six.",
+        ),
+    },
+    terms={
+        "Glorot weights": "Random initial weights, scaled by the layer's numbers of inputs and "
+        "outputs.",
+        "control": "The same net from a start that should learn, for comparison.",
+        "guessing": "Answering with the class frequencies, whatever the input is.",
+    },
 )
 
 STARTS = {"zeros": "all zero", "glorot": "Glorot", "last_zero": "last layer zero"}
@@ -181,12 +212,14 @@ def moved(arm: Runs, kind: str, layers: slice = slice(None)) -> np.ndarray:
 
 
 HIDDEN, OUTPUT = slice(None, -1), slice(-1, None)
+SYMMETRY = Fair("quick", "It follows from a symmetry, which holds for any data and any length.")
 
 
 @study.claim(
     threshold="Some weights of every hidden layer move, and in no saved state do two of its units "
     "differ by a single bit.",
     figure=centre,
+    fair=SYMMETRY,
 )
 def sigmoid_units_stay_identical(runs: Runs) -> Evidence:
     """Sigmoid: hidden weights move, but all units of a hidden layer stay identical."""
@@ -210,6 +243,7 @@ def sigmoid_units_stay_identical(runs: Runs) -> Evidence:
     threshold="In every saved state the weights of each always-blank pixel are exactly 0, and "
     "those of each other pixel move at some time.",
     figure=blank_pixel,
+    fair=SYMMETRY,
 )
 def sigmoid_blank_pixels_never_move(runs: Runs) -> Evidence:
     """Sigmoid: weights from an always-blank pixel never move, and the others do."""
@@ -228,6 +262,7 @@ def sigmoid_blank_pixels_never_move(runs: Runs) -> Evidence:
 @study.claim(
     threshold="The last output kernel has as many distinct columns as there are classes.",
     figure=second_layer_unit,
+    fair=SYMMETRY,
 )
 def sigmoid_output_differs_by_class(runs: Runs) -> Evidence:
     """Sigmoid: the output layer's weights differ by class."""
@@ -240,7 +275,11 @@ def sigmoid_output_differs_by_class(runs: Runs) -> Evidence:
     return exactly("Distinct columns", per_seed(columns, arm), classes)
 
 
-@study.claim(threshold="Every weight is exactly 0 in every saved state.", figure=first_layer_unit)
+@study.claim(
+    threshold="Every weight is exactly 0 in every saved state.",
+    figure=first_layer_unit,
+    fair=SYMMETRY,
+)
 def relu_and_tanh_weights_never_move(runs: Runs) -> Evidence:
     """ReLU and tanh: no weight ever moves."""
     arms = {name: from_zero(runs, activation=name) for name in ("relu", "tanh")}
@@ -250,12 +289,31 @@ def relu_and_tanh_weights_never_move(runs: Runs) -> Evidence:
 
 
 @study.claim(
-    threshold="No hidden bias moves, the output bias does, and its softmax ends within 0.0005 nats "
-    "(KL divergence) of the class frequencies. On MNIST, equal odds are 0.0014 away.",
+    threshold="Every hidden bias is exactly 0 in every saved state, and the output bias is not.",
     figure=biases,
+    fair=SYMMETRY,
+)
+def relu_and_tanh_only_output_bias_moves(runs: Runs) -> Evidence:
+    """ReLU and tanh: only the output bias moves."""
+
+    def check(name: str) -> Evidence:
+        arm = from_zero(runs, activation=name)
+        return all_of(
+            exactly(f"{name}, hidden biases that move", moved(arm, "bias", HIDDEN), 0),
+            exactly(f"{name}, output layers that never move", moved(arm, "bias", OUTPUT) == 0, 0),
+        )
+
+    return all_of(check("relu"), check("tanh"))
+
+
+@study.claim(
+    threshold="The softmax of the output bias ends within 0.0005 nats (KL divergence) of the class "
+    "frequencies. On MNIST, equal odds are 0.0014 away.",
+    figure=biases,
+    fair=Fair("small", "The quick scale's classes are so even that a zero bias would pass."),
 )
 def relu_and_tanh_learn_class_frequencies(runs: Runs) -> Evidence:
-    """ReLU and tanh: only the output bias moves, and the net learns the class frequencies."""
+    """ReLU and tanh: the net learns the class frequencies."""
 
     def divergence(run: Run) -> float:
         if run.data.class_frequencies is None:
@@ -264,18 +322,16 @@ def relu_and_tanh_learn_class_frequencies(runs: Runs) -> Evidence:
         return rel_entr(run.data.class_frequencies, predicted).sum()
 
     def check(name: str) -> Evidence:
-        arm = from_zero(runs, activation=name)
-        return all_of(
-            exactly(f"{name}, hidden biases that move", moved(arm, "bias", HIDDEN), 0),
-            above(f"{name}, output biases that move", moved(arm, "bias", OUTPUT), 0),
-            below(f"{name}, nats from the class frequencies", per_seed(divergence, arm), 0.0005),
-        )
+        nats = per_seed(divergence, from_zero(runs, activation=name))
+        return below(f"{name}, nats from the class frequencies", nats, 0.0005)
 
     return all_of(check("relu"), check("tanh"))
 
 
 @study.claim(
-    threshold="Every control ends more than 2% below the loss of guessing.", figure=learning
+    threshold="Every control ends more than 2% below the loss of guessing.",
+    figure=learning,
+    fair=Fair("quick", "The net has its full size, and at the higher rate it has time to learn."),
 )
 def controls_learn(runs: Runs) -> Evidence:
     """The controls learn: Glorot weights, and Glorot weights with only the last layer zero."""

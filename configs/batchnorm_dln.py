@@ -14,7 +14,8 @@ def runs(scale: Scale) -> list[RunConfig]:
     """The plain net and BatchNorm at two rates, and the Lp norms at the higher one."""
     import research.analysis.theorem  # noqa: F401 (It registers the probe norm_gradient.)
 
-    steps, seeds = (1000, 1) if scale == "quick" else (10_000, 5)
+    quick = scale == "quick"
+    steps, seeds, every = (2000, 9, 100) if quick else (10_000, 5, 50)
     base = RunConfig().set(
         {"data.name": "linear"},
         hidden=(10,) * 24,
@@ -27,9 +28,10 @@ def runs(scale: Scale) -> list[RunConfig]:
         weights_every=0,
         checkpoint_every=0,
     )
-    landscape = {"step_sweep": 50, "activations": 50}
-    plain = base.set(norm="none", probes={**landscape, "drift": 50})
-    batch = base.set(norm="batch", probes={**landscape, "drift": 50, "norm_gradient": steps // 10})
+    landscape = {"step_sweep": every, "activations": every}
+    plain = base.set(norm="none", probes={**landscape, "drift": every})
+    batch = plain.set({"probes.norm_gradient": steps // 10}, norm="batch")
     arms = [arm.set(learning_rate=rate) for rate in (1e-6, 1e-7) for arm in (plain, batch)]
-    arms += [base.set(norm=p, learning_rate=1e-6, probes=landscape) for p in ("l1", "l2", "linf")]
+    others = () if quick else ("l1", "l2", "linf")
+    arms += [base.set(norm=norm, learning_rate=1e-6, probes=landscape) for norm in others]
     return [arm.set(seed=seed) for seed in range(seeds) for arm in arms]

@@ -15,8 +15,10 @@ def runs(scale: Scale) -> list[RunConfig]:
 
     vgg = RunConfig().set(hidden=(), scaling="standard", learning_rate=0.1, batch_size=128)
     cifar = vgg.set({"data.name": "cifar10"})
+    # The quick scale cuts the width and keeps the depth, without which BatchNorm has little to do.
+    narrow = vgg.set(conv="vgg11", width=1 / 16, batch_size=32, weights_every=0, checkpoint_every=0)
     base, seeds, every = {
-        "quick": (vgg.set(conv=(8, 16, 32), batch_size=32, steps=200), 1, 10),
+        "quick": (narrow.set(steps=400), 9, 40),
         "small": (cifar.set(conv="vgg11", width=0.25, steps=3000), 3, 50),
         "paper": (cifar.set(conv="vgg16", steps=15_000), 3, 50),
     }[scale]
@@ -24,9 +26,11 @@ def runs(scale: Scale) -> list[RunConfig]:
     def arm(norm: str, *probes: str) -> RunConfig:
         return base.set(norm=norm, probes=dict.fromkeys(("activations", *probes), every))
 
-    plain = arm("none", "drift", "step_sweep")
-    batch = arm("batch", "drift", "step_sweep").set({"probes.norm_gradient": 10 * every})
-    repeated = [plain, batch, arm("noisy_batch")]
+    probes = ("step_sweep",) if scale == "quick" else ("drift", "step_sweep")
+    plain = arm("none", *probes)
+    batch = arm("batch", *probes).set({"probes.norm_gradient": 10 * every})
+    main = [plain, batch, arm("noisy_batch")]
+    repeated = [run.set(seed=seed) for seed in range(seeds) for run in main]
     single = [arm("noise"), *(arm(p, "step_sweep") for p in ("l1", "l2", "linf"))]
     single += [run.set(learning_rate=rate) for rate in (0.5, 0.01) for run in (plain, batch)]
-    return [run.set(seed=seed) for seed in range(seeds) for run in repeated] + single
+    return repeated if scale == "quick" else repeated + single

@@ -11,6 +11,7 @@ from research.config import RunConfig, Scale
 FITNET_4 = ((32, 32, 32, 48, 48), (80,) * 6, (128,) * 6)
 INITIALIZERS = ("lsuv", "orthogonal", "scaled_orthogonal", "fan_in_uniform", "he")
 ACTIVATIONS = ("maxout", "relu", "very_leaky_relu", "tanh", "sigmoid", "elu", "leaky_relu")
+QUICK_GRID = ("lsuv", "fan_in_uniform", "he"), ("maxout", "relu", "tanh", "sigmoid")
 
 
 def runs(scale: Scale) -> list[RunConfig]:
@@ -31,18 +32,19 @@ def runs(scale: Scale) -> list[RunConfig]:
         drops=(4 / 9, 6 / 9, 8 / 9),
         steps=90_000,
     )
-    # Dense, since 35 conv nets deep enough for the start to matter would take minutes.
-    narrow = paper.set({"data.name": "mnist_5k"}, conv=(), hidden=(32,) * 6, dense_pieces=2)
+    # Dense, since conv nets deep enough for the start to matter would take many minutes.
+    narrow = paper.set({"data.name": "mnist_5k"}, conv=(), hidden=(32,) * 16, dense_pieces=2)
     narrow = narrow.set(augment=False, dropout=0, input_dropout=0, batch_size=64)
     base, seeds = {
-        "quick": (narrow.set(steps=450, eval_every=0, checkpoint_every=0), 1),
+        "quick": (narrow.set(steps=450, eval_every=0, checkpoint_every=0), 6),
         "small": (paper.set(width=0.5, batch_size=64, steps=1080, eval_every=0), 1),
         "paper": (paper, 3),
     }[scale]
     base = base.set(weights_every=0, probes={"layer_stats": base.train.steps})
+    initializers, activations = QUICK_GRID if scale == "quick" else (INITIALIZERS, ACTIVATIONS)
     return [
         base.set(init=init, activation=activation, seed=seed)
         for seed in range(seeds)
-        for init in INITIALIZERS
-        for activation in ACTIVATIONS
+        for init in initializers
+        for activation in activations
     ]

@@ -19,11 +19,11 @@ def runs(scale: Scale) -> list[RunConfig]:
         "paper": vgg.set(conv="vgg16", steps=15_000, weights_every=500, surface_points=51),
     }[scale].set(tag="surface")
 
-    steps = {"quick": 1000, "small": 2500, "paper": 10_000}[scale]
+    steps = {"quick": 2000, "small": 2500, "paper": 10_000}[scale]
     descent = base.set(
         tag="sharpness",
         examples=250 if quick else 5000,
-        hidden=(200, 200),
+        hidden=(64, 64) if quick else (200, 200),
         activation="tanh",
         init="fan_in_uniform",
         init_scale=3**-0.5,  # PyTorch's default, which the paper uses.
@@ -31,10 +31,14 @@ def runs(scale: Scale) -> list[RunConfig]:
         batch_size=None,
         steps=steps,
         weights_every=0,
-        probes={"sharpness": steps // 25 if quick else 50},
+        probes={"sharpness": 100 if quick else 50},
     )
     surfaces = [surface.set(norm=norm) for norm in ("none", "batch")]
-    return surfaces + [descent.set(learning_rate=2 / limit) for limit in (50, 80, 110)]
+    # A net fits 250 examples, and stops getting sharper, before it reaches the higher limits.
+    limits, seeds = ((50,), 6) if quick else ((50, 80, 110), 1)
+    return surfaces + [
+        descent.set(learning_rate=2 / limit, seed=seed) for limit in limits for seed in range(seeds)
+    ]
 
 
 def afterwards(run: RunConfig) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ INITIALIZERS = ("zeros", "uniform", "normal", "glorot", "he", "lecun", "orthogon
 def runs(scale: Scale) -> list[RunConfig]:
     """The deep net with each activation, then other depths and other initializers."""
     quick = scale == "quick"
-    steps, seeds = (10_000, 16) if quick else (200_000, 64)
+    steps = 10_000 if quick else 200_000
     base = RunConfig().set(
         {"data.name": "xor"},
         hidden=(5,) * 10,
@@ -34,10 +34,11 @@ def runs(scale: Scale) -> list[RunConfig]:
     # The rate at which the lecture's two-layer net learns XOR.
     brief = base.set(learning_rate=0.1, steps=10_000, log_every=20)
     depths = (1, 2, 4, 10) if quick else range(1, 11)
+    initializers = ("uniform", "glorot", "he") if quick else INITIALIZERS
     variants = [brief.set(tag="depth", hidden=(5,) * depth) for depth in depths]
-    variants += [brief.set(tag="init", init=name) for name in INITIALIZERS]
+    variants += [brief.set(tag="init", init=name) for name in initializers]
     compared = ("sigmoid", "relu") if quick else ACTIVATIONS
-    return [deep.set(activation=name, seed=i) for name in ACTIVATIONS for i in range(seeds)] + [
+    return [deep.set(activation=name, seed=i) for name in compared for i in range(64)] + [
         variant.set(activation=name, seed=i)
         for variant in variants
         for name in compared

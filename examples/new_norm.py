@@ -23,7 +23,7 @@ NORMS["rms"] = Norm(root_mean_square)
 
 def runs(scale: str) -> list[research.RunConfig]:
     base = research.RunConfig().set(hidden=(32,) * 4, steps=300, probes={"step_sweep": 10})
-    return [base.set(norm=norm, seed=seed) for norm in ("none", "rms") for seed in range(3)]
+    return [base.set(norm=norm, seed=seed) for norm in ("none", "rms") for seed in range(6)]
 
 
 study = Study("A new norm", "Does dividing by the RMS smooth the loss?", axes=("model.norm",))

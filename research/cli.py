@@ -29,6 +29,7 @@ def define_flags() -> flags.FlagValues:
     flags.DEFINE_string("workdir", None, "Where runs go: runs/NAME. Run again to resume.", **into)
     flags.DEFINE_multi_string("set", [], "path=value: overrides a field in every run.", **into)
     flags.DEFINE_multi_string("sweep", [], "path=a,b,c: adds or replaces an axis.", **into)
+    flags.DEFINE_integer("seeds", None, "N: every arm gets seeds 0 to N - 1.", 1, **into)
     flags.DEFINE_multi_string("probe", [], "A probe to take at stored runs' saved steps.", **into)
     flags.DEFINE_string("data_dir", None, "Where data sets are, or are downloaded to.", **into)
     flags.DEFINE_bool("shard_batch", False, "Split each batch over the local devices.", **into)
@@ -82,7 +83,7 @@ def _run(given: flags.FlagValues) -> int:
     if given.list:
         _list()
         return 0
-    overrides = studies.Overrides.parse(given.set, given.sweep)
+    overrides = studies.Overrides.parse(given.set, given.sweep, given.seeds)
     workdir = Path(given.workdir or Path("runs", studies.find(given.config).stem)).expanduser()
     cluster = given.coordinator, given.process_count, given.process_index
     if given.distributed or cluster != (None, None, None):

@@ -15,7 +15,9 @@ STEPS, SIZES = np.arange(0, 100, 10), np.array([0.5, 1, 2, 4])
 class MadeUp(Run):
     """`series` maps a name to its values at evenly spread steps, and `weights` likewise."""
 
-    status = "finished"  # Hides the property, so that it can be set.
+    # These hide the properties that read a stored folder.
+    status, code = "finished", property(lambda run: {"made up"})
+    folder = SimpleNamespace(manifest={"segments": 1})
 
     def __init__(self, series, weights=None, *, depth=2, status="finished", data=(), **fields):
         self.config = RunConfig().set(**{"steps": 100, **fields})

@@ -1,4 +1,4 @@
-"""The verdict rules, and that the studies' claims tell right runs from wrong ones."""
+"""The finer points of the studies' claims and figures, on stored runs."""
 
 import numpy as np
 import pytest
@@ -7,88 +7,14 @@ from research.analysis import init_activation, landscape, xor_depth, zero_init
 from research.errors import MissingRuns
 from research.report import (
     Runs,
-    Study,
-    above,
-    all_of,
-    any_of,
-    at_least,
-    at_most,
-    below,
-    between,
-    exactly,
-    fact,
-    inconclusive,
-    per_seed,
 )
 from research.report.points import points
+from tests.constructed import MadeUp
 from tests.test_report import BASE, retold, stored
 
 
-@pytest.mark.parametrize(
-    ("yes", "no", "undefined", "verdict"),
-    [
-        (1, 0, 0, "holds"),
-        (0, 1, 0, "fails"),
-        (3, 0, 0, "holds"),
-        (2, 1, 0, "inconclusive"),
-        (2, 0, 1, "inconclusive"),
-        (0, 0, 3, "inconclusive"),
-        (0, 0, 0, "inconclusive"),
-        (7, 1, 0, "inconclusive"),
-        (8, 1, 0, "holds"),
-        (12, 4, 0, "inconclusive"),
-        (13, 3, 0, "holds"),
-        (3, 13, 0, "fails"),
-        (40, 0, 24, "inconclusive"),
-        (41, 0, 23, "holds"),
-    ],
-)
-def test_seeds_decide_when_unanimous_or_by_a_sign_test(yes, no, undefined, verdict):
-    assert above("x", [np.inf] * yes + [-1] * no + [np.nan] * undefined, 0).verdict == verdict
-
-
-def test_the_evidence_says_what_it_stands_on():
-    assert "one seed only" in above("x", 2, 1).details[0]
-    assert "disagree" in above("x", [0, 2], 1).details[0]
-    assert "undefined (NaN) in 1" in above("x", [np.nan, 2], 1).details[0]
-
-
-def test_a_tie_is_on_the_side_that_the_name_says():
-    checks = [rule("x", 1, 1) for rule in (above, below, at_least, at_most)]
-    assert [check.verdict for check in checks] == ["fails", "fails", "holds", "holds"]
-    assert between("x", [1, 2], 1, 2).verdict == "holds"
-
-
-def test_one_seed_refutes_an_exact_check():
-    assert exactly("x", [0] * 63 + [1e-45], 0).verdict == "fails"
-    assert exactly("x", [0] * 63 + [np.nan], 0).verdict == "inconclusive"
-
-
-def test_checks_combine():
-    yes, no, unsure = fact(True, "a"), fact(False, "b"), inconclusive("c")
-    assert all_of(yes, unsure, no) == ("fails", ("a", "c", "b"), None)
-    assert all_of(yes, unsure).verdict == any_of(no, unsure).verdict == "inconclusive"
-    assert any_of(no, unsure, yes).verdict == "holds"
-    assert all_of().verdict == "inconclusive"
-
-
-def test_seeds_are_paired_and_arms_never_pooled(tmp_path):
-    runs = stored(tmp_path / "run", seeds=3)
-    pairs = per_seed(lambda a, b: (a.config.seed, b.config.seed), runs, runs[:0:-1])
-    assert pairs.tolist() == [[1, 1], [2, 2]]
-    with pytest.raises(MissingRuns, match="no seed in common"):
-        per_seed(max, runs[:1], runs[1:])
-    with pytest.raises(MissingRuns, match="one arm"):
-        per_seed(id, Runs([runs[0], *retold(runs[1:], norm="batch")]))
-
-
-def test_a_study_refuses_a_repeated_id_and_an_unknown_figure():
-    study = Study("", "")
-    study.claim(id="a", threshold="")(len)
-    with pytest.raises(ValueError, match="already"):
-        study.claim(id="a", threshold="")(len)
-    with pytest.raises(ValueError, match="not a figure"):
-        study.claim(threshold="", figure="typo")
+def six_seeds(runs, **changes):
+    return Runs(run for seed in range(6) for run in retold(runs, seed=seed, **changes))
 
 
 def zero_run(path, flaw):
@@ -126,7 +52,8 @@ def test_deep_sigmoid_claims(tmp_path, loss, accuracy, factor, verdict):
         "layer_stats/gradient_norm": ([factor ** np.arange(-11.0, 0)], ("layer",)),
     }
     config = BASE.set(tag="deep", activation="sigmoid", hidden=(5,) * 10)
-    runs = stored(tmp_path / "run", config, tracks, layers=[f"layer_{i + 1}" for i in range(11)])
+    layers = [f"layer_{i + 1}" for i in range(11)]
+    runs = six_seeds(stored(tmp_path / "run", config, tracks, layers=layers))
     assert xor_depth.deep_sigmoid_stays_at_chance(runs).verdict == verdict
     assert xor_depth.sigmoid_gradient_vanishes(runs).verdict == verdict
     with pytest.raises(MissingRuns, match="10 hidden layers"):
@@ -168,7 +95,9 @@ def ended(tmp_path_factory):
 
 
 def column(ended, activation, **starts):
-    cells = (retold(ended[end], activation=activation, init=init) for init, end in starts.items())
+    cells = (
+        six_seeds(ended[end], activation=activation, init=init) for init, end in starts.items()
+    )
     return Runs(run for cell in cells for run in cell)
 
 
@@ -182,15 +111,15 @@ def test_the_sigmoid_must_end_at_guessing_and_not_above_it(ended, end):
 
 def test_a_diverged_run_scores_as_guessing(ended):
     runs = column(ended, "relu", lsuv="stuck", he="diverged")
-    assert [init_activation.points(run) for run in runs] == pytest.approx([49, 50])
+    assert [init_activation.points(run) for run in runs.where(seed=0)] == pytest.approx([49, 50])
     assert init_activation.initializer_matters(runs).verdict == "fails"
 
 
 @pytest.mark.parametrize(
     ("ours", "other", "verdict", "words"),
     [
-        ("good", "fair", "holds", ": 10,"),
-        ("fair", "good", "fails", ": -10,"),
+        ("good", "fair", "holds", ": 10 (95%"),
+        ("fair", "good", "fails", ": -10 (95%"),
         ("diverged", "diverged", "inconclusive", "undefined"),
         ("diverged", "stuck", "inconclusive", "undefined"),
     ],
@@ -226,3 +155,16 @@ def test_a_surface_is_of_the_first_sound_seed_and_a_lost_arm_is_named(tmp_path):
     figure = landscape.surface_contours(Runs([*plain, *retold(plain[:1], norm="batch")]))
     assert figure.axes[0].get_title() == "norm=none, seed 1"
     assert figure.get_suptitle() == "Diverged in every seed: batch"
+
+
+@pytest.mark.parametrize(
+    ("solved", "verdict"),
+    [([10, None], "holds"), ([60, None], "inconclusive"), ([None], "inconclusive")],
+)
+def test_a_net_that_has_not_solved_xor_may_be_just_about_to(solved, verdict):
+    def net(seed):
+        after = solved[seed % len(solved)] or np.inf
+        series = {"train/loss": [0.7, 0.1], "train/accuracy": np.arange(0, 101, 10) >= after}
+        return MadeUp(series, tag="deep", hidden=(5,) * 10, seed=seed)
+
+    assert xor_depth.initial_weights_decide_speed(Runs(map(net, range(32)))).verdict == verdict

@@ -82,7 +82,7 @@ def test_list_and_dry_run_write_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["--list"]) == main(["--config=zero_init", "--dry_run"]) == 0
     out = capsys.readouterr().out
-    assert "noisy_batch" in out and "9 runs to train" in out and "178,110" in out
+    assert "noisy_batch" in out and "39 runs to train" in out and "178,110" in out
     assert not list(tmp_path.iterdir())
 
 

@@ -8,7 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from research.analysis import zero_init
+from research.analysis.batchnorm import claims
 
+import research
+from benchmarks import replication
+from research.cli import main
 from research.launching.studies import open_studies
 from research.report import Runs
 from tests.constructed import MadeUp, Quadratic
@@ -16,7 +21,7 @@ from tests.constructed import MadeUp, Quadratic
 LAUNCH = Path(__file__).parent.parent / "launch.py"
 STUDIES = {file.name: file.analysis() for file in open_studies("tour")}
 CLAIMS = [(name, claim) for name, study in STUDIES.items() for claim in study.claims]
-SEEDS = range(6)
+SEEDS = {"initial_weights_decide_speed": 32}  # Quartiles need more than the usual six.
 
 # The paper scale has every arm, so its figures and claims all have the runs that they need.
 TINY = {
@@ -36,9 +41,9 @@ def test_a_study_launches_and_draws_and_judges_everything(name, pictures, tmp_pa
     command = [sys.executable, LAUNCH, *flags.replace("PICTURES", str(pictures)).split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    study, claims = STUDIES[name], json.loads((tmp_path / "claims.json").read_text())
-    assert [claim["id"] for claim in claims] == [f"{name}/{claim.id}" for claim in study.claims]
-    assert "There is no run" not in json.dumps(claims)
+    study, judged = STUDIES[name], json.loads((tmp_path / "claims.json").read_text())
+    assert [claim["id"] for claim in judged] == [f"{name}/{claim.id}" for claim in study.claims]
+    assert "There is no run" not in json.dumps(judged)
     written = {path.stem for path in tmp_path.glob("figures/**/*.csv")}
     for exhibit in study.figures + study.tables:
         assert any(stem.endswith(exhibit.name) for stem in written), exhibit.name
@@ -117,6 +122,7 @@ CASES = {
     "sigmoid_blank_pixels_never_move": (zero_start, {}, {"blank": 1e-30}),
     "sigmoid_output_differs_by_class": (zero_start, {}, {"classes": (1, 1)}),
     "relu_and_tanh_weights_never_move": (zero_start, {}, {"hidden": 1e-30}),
+    "relu_and_tanh_only_output_bias_moves": (zero_start, {}, {"odds": 1}),
     "relu_and_tanh_learn_class_frequencies": (zero_start, {}, {"odds": 2}),
     "controls_learn": (zero_start, {}, {"control": 0.69}),
     "deep_sigmoid_stays_at_chance": (xor, {}, {"sigmoid": True}),
@@ -155,6 +161,9 @@ CASES = {
     "sharpness_rises_to_the_edge": (descent, {}, {"late": 10}),
 }
 
+# The claims that one seed decides: the symmetries of a zero start, and Theorem 4.1.
+EXACT = {claim.id for _, claim in CLAIMS if claim.fair in (zero_init.SYMMETRY, claims.IDENTITY)}
+
 
 def test_every_claim_has_a_case_where_it_holds_and_one_where_it_fails():
     assert {claim.id for _, claim in CLAIMS} == set(CASES)
@@ -165,5 +174,31 @@ def test_every_claim_has_a_case_where_it_holds_and_one_where_it_fails():
 def test_a_claim_tells_right_runs_from_wrong_ones(name, claim):
     make, right, wrong = CASES[claim.id]
     for knobs, verdict in ((right, "holds"), (wrong, "fails")):
-        evidence = claim.judge(Runs(run for seed in SEEDS for run in make(seed, **knobs)))
+        seeds = range(SEEDS.get(claim.id, 6))
+        evidence = claim.judge(Runs(run for seed in seeds for run in make(seed, **knobs)))
         assert evidence.verdict == verdict, evidence.details
+        for headline in STUDIES[name].headlines:
+            if headline.claim == claim.id:
+                assert headline.clause(evidence).startswith(getattr(headline, verdict))
+        alone = claim.judge(Runs(make(0, **knobs)))
+        assert alone.verdict == (verdict if claim.id in EXACT else "inconclusive")
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_study_says_how_far_to_trust_it_and_the_docs_give_each_verdict(name):
+    study, in_docs = STUDIES[name], replication.documented(replication.DOCS.read_text())
+    assert set(study.trust) == {"quick", "small", "paper"}
+    assert study.headlines and {h.claim for h in study.headlines} <= {c.id for c in study.claims}
+    for claim in study.claims:
+        assert claim.fair.reason and (name, claim.statement.rstrip(".")) in in_docs
+
+
+def test_more_seeds_add_to_every_arm_and_train_only_the_new_runs(tmp_path, capsys):
+    flags = f"--config=mlp --workdir={tmp_path} --set data.name=xor --set batch_size=4"
+    flags += " --set hidden=2 --set steps=2 --set checkpoint_every=0 --sweep learning_rate=0.1,1"
+    assert main([*flags.split(), "--seeds=2"]) == main([*flags.split(), "--seeds=4"]) == 0
+    assert "Training 4 of 8 runs" in capsys.readouterr().out
+    arms = research.load(tmp_path).by("learning_rate").values()
+    assert [sorted(arm.by("seed")) for arm in arms] == [[0, 1, 2, 3]] * 2
+    for wrong in ("--seeds=0", "--seeds=2 --set seed=1", "--seeds=999999"):
+        assert main([*flags.split(), *wrong.split()]) == 2

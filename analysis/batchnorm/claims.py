@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from research.errors import MissingRuns
 from research.report.evidence import (
     Evidence,
     all_of,
@@ -14,11 +15,12 @@ from research.report.evidence import (
     at_most,
     below,
     between,
+    exactly,
     inconclusive,
     per_seed,
 )
 from research.report.grouping import with_outcome
-from research.report.study import Analysis, Study
+from research.report.study import Analysis, Fair, Headline, Study
 from research.store.runs import CHANCE_MARGIN, Runs
 
 from . import measures
@@ -52,6 +54,27 @@ SMOOTHNESS = {
     "gradient change": measures.gradient_change,
     "effective β": measures.beta,
 }
+IDENTITY = Fair("quick", "It is an identity, which is true of any BatchNorm layer.")
+FASTER_HEADLINE = Headline(
+    "trains_faster",
+    holds="BatchNorm trains faster",
+    fails="BatchNorm does not train clearly faster",
+    numbers="its mean loss is {estimate} times the plain net's",
+)
+TERMS = {
+    "BatchNorm": "A layer that rescales each unit to mean 0 and variance 1 over the batch.",
+    "plain net": "The same net with no norm.",
+    "gradient drift": "How much a layer's gradient changes when the layers before it take their "
+    "step. The paper calls it internal covariate shift.",
+    "movement": "How far the mean and the spread of a unit's values shift during training.",
+    "loss range": "The highest loss less the lowest, over several step sizes along the gradient.",
+    "effective β": "The gradient's largest change per distance moved along it. Lower is smoother.",
+}
+LINKS = {
+    PAPER: "https://arxiv.org/abs/1805.11604v3",
+    OBJECTION: "https://arxiv.org/abs/2103.00065",
+    "Ioffe and Szegedy (2015)": "https://arxiv.org/abs/1502.03167",
+}
 
 Compared = tuple[str, np.ndarray]  # What was measured, and its value in each seed.
 
@@ -69,10 +92,12 @@ def claim(threshold: str, source: str) -> Callable[[Analysis[Evidence]], SharedC
     return lambda judge: SharedClaim(judge, threshold, source)
 
 
-def judged_beside(study: Study, figure: Analysis[Figure], *claims: SharedClaim) -> None:
+def judged_beside(
+    study: Study, figure: Analysis[Figure], *claims: SharedClaim, fair: Fair, note: str = ""
+) -> None:
     """Adds the claims to the study, beside one of its figures."""
     for judge, threshold, source in claims:
-        study.claim(threshold=threshold, source=source, figure=figure)(judge)
+        study.claim(threshold=threshold, source=source, figure=figure, fair=fair, note=note)(judge)
 
 
 def _unless_diverged(statistic: Statistic) -> Statistic:
@@ -134,7 +159,7 @@ def survives_high_rate(runs: Runs) -> Evidence:
     highest = runs.where(learning_rate=rates(runs)[0])
     plain_fails = at_least(*_against_guessing(highest, "none"), GUESSING)
     if plain_fails.verdict == "fails" and main_rate(highest) == main_rate(runs):
-        return inconclusive(f"The plain net learns at {main_rate(runs):g}; no higher rate was run.")
+        raise MissingRuns(f"The plain net learns at {main_rate(runs):g}; no higher rate was run.")
     return all_of(plain_fails, below(*_against_guessing(highest, "batch"), GUESSING))
 
 
@@ -165,9 +190,10 @@ def noisy_trains_faster(runs: Runs) -> Evidence:
 def noise_stops_plain(runs: Runs) -> Evidence:
     """The same noise stops the plain net from training."""
     learns = below(*_against_guessing(runs, "none"), GUESSING)
-    if learns.verdict != "holds":
+    stops = at_least(*_against_guessing(runs, "noise"), GUESSING)
+    if learns.verdict == "fails":
         return inconclusive(f"The plain net must learn without noise, but: {learns.details[0]}")
-    return at_least(*_against_guessing(runs, "noise"), GUESSING)
+    return all_of(learns, stops)
 
 
 @claim(
@@ -248,7 +274,8 @@ def same_benefits(norm: str) -> SharedClaim:
 def gradient_identity(runs: Runs) -> Evidence:
     """Theorem 4.1 gives the gradient's norm at the input of a real BatchNorm layer."""
     error = _unless_diverged(measures.worst_identity_error)
-    return at_most(*_alone(runs, "batch", "99% quantile of the gap", error), IDENTITY_ERROR)
+    gaps = _alone(runs, "batch", "99% quantile of the gap", error)
+    return exactly(*gaps, 0, within=IDENTITY_ERROR)
 
 
 AT_EDGE = f"its median over the second half of training is within a factor of {SIMILAR:g}"

@@ -119,21 +119,26 @@ def run_file(path: Path) -> ModuleType:
 
 @dataclasses.dataclass(frozen=True)
 class Overrides:
-    """The values of `--set` and `--sweep`, by full path, still as text."""
+    """The values of `--set` and `--sweep`, by full path and still as text, and of `--seeds`."""
 
     fixed: dict[str, str]
     swept: dict[str, list[str]]
+    seeds: int | None = None  # Every arm gets seeds 0 to this number less one.
 
     @classmethod
-    def parse(cls, sets: Sequence[str], sweeps: Sequence[str]) -> "Overrides":
-        """Reads the values of the two flags."""
+    def parse(
+        cls, sets: Sequence[str], sweeps: Sequence[str], seeds: int | None = None
+    ) -> "Overrides":
+        """Reads the values of the three flags."""
         fixed = dict(_assignment("--set", text) for text in sets)
         swept: dict[str, list[str]] = {}
         for path, values in (_assignment("--sweep", text) for text in sweeps):
             if path in fixed or path in swept:
                 raise InputError(f"{path} is given twice. Put all its values in one --sweep.")
             swept[path] = _split(path, values)
-        return cls(fixed, swept)
+        if seeds and "seed" in fixed | swept:
+            raise InputError("--seeds already sets every run's seed. Drop --set or --sweep seed.")
+        return cls(fixed, swept, seeds)
 
     @property
     def of_optimizer(self) -> list[str]:
@@ -143,10 +148,15 @@ class Overrides:
     def describe(self) -> list[str]:
         """The flags, as they would be typed."""
         sweeps = [f"--sweep {path}={','.join(values)}" for path, values in self.swept.items()]
-        return [f"--set {path}={value}" for path, value in self.fixed.items()] + sweeps
+        sets = [f"--set {path}={value}" for path, value in self.fixed.items()]
+        return sets + sweeps + ([f"--seeds={self.seeds}"] if self.seeds else [])
 
     def apply(self, configs: Sequence[RunConfig]) -> list[RunConfig]:
         """Runs that an override makes equal merge, so a sweep replaces the study's own axis."""
+        if self.seeds:
+            arms = _distinct(config.set(seed=0) for config in configs)
+            check_run_count(len(arms) * self.seeds)
+            configs = [arm.set(seed=seed) for seed in range(self.seeds) for arm in arms]
         if not self.fixed and not self.swept:
             return _distinct(configs)
         first = {path: values[0] for path, values in self.swept.items()}

@@ -4,6 +4,7 @@
 
 from research.report.chapter import Section
 from research.report.evidence import (
+    Estimate,
     Evidence,
     above,
     all_of,
@@ -16,6 +17,7 @@ from research.report.evidence import (
     fact,
     inconclusive,
     per_seed,
+    quantile_interval,
 )
 from research.report.grouping import NOT_CONVERGED, arms, plus_minus, summary_table, with_outcome
 from research.report.parts import (
@@ -30,7 +32,7 @@ from research.report.parts import (
     ridge,
 )
 from research.report.points import record
-from research.report.study import Study
+from research.report.study import Fair, Headline, Study
 from research.report.style import (
     colours,
     legend,
