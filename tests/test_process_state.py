@@ -10,7 +10,7 @@ import gc, json, logging, os, random, signal, sys, threading, warnings
 
 # What these set up when they are imported is their own affair.
 import flax.linen, flax.nnx, jax, jax.numpy as jnp, matplotlib.pyplot as plt, numpy as np, optax
-import orbax.checkpoint, pandas, scipy.stats, xarray
+import pandas, scipy.stats, xarray
 
 import research
 

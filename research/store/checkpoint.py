@@ -14,7 +14,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import tensorstore as ts
 
 from research.errors import InputError
@@ -31,12 +30,18 @@ def _root_logger_kept() -> Iterator[None]:
 
     The user's own later call of `logging.basicConfig` would then do nothing.
     """
-    placeholder = logging.NullHandler()
+    # With no handler Python prints warnings, and the user's other threads may log meanwhile.
+    placeholder = logging.NullHandler() if logging.root.handlers else logging.StreamHandler()
+    placeholder.setLevel(logging.WARNING)
     logging.root.addHandler(placeholder)
     try:
         yield
     finally:
         logging.root.removeHandler(placeholder)
+
+
+with _root_logger_kept():  # It logs as it is imported, too.
+    import orbax.checkpoint as ocp
 
 
 @_root_logger_kept()
