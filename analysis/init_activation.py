@@ -11,6 +11,7 @@ from research.errors import MissingRuns
 from research.report import (
     CHANCE_MARGIN,
     NOT_CONVERGED,
+    Cell,
     Evidence,
     Fair,
     Headline,
@@ -31,7 +32,7 @@ from research.report import (
     over_layers,
     panels,
     per_seed,
-    plus_minus,
+    spread,
 )
 
 study = Study(
@@ -134,11 +135,12 @@ def accuracy_table(runs: Runs) -> pd.DataFrame:
     """Mean ± standard deviation over the seeds that converged, with their number if not all did."""
     seeds = len(runs.by("seed"))
 
-    def cell(values: list[float]) -> str:
+    def cell(values: list[float]) -> Cell | str:
         if not values:
             return NOT_CONVERGED
         share = f" ({len(values)} of {seeds})" if len(values) < seeds else ""
-        return plus_minus(values) + share
+        found = spread(values)
+        return Cell(found.text + share, found.value, {**found.more, "seeds": len(values)})
 
     return pd.DataFrame(converged_points(runs)).map(cell).reset_index(names="initializer")
 

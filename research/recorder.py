@@ -34,6 +34,7 @@ from research.store.loop_writer import LOSS, LoopWriter
 from research.store.reader import array_key
 from research.store.records import WEIGHTS
 from research.store.runs import CHANCE_MARGIN, DataFacts, Run
+from research.store.tracking import Board, OnRecord, Tracker
 from research.tracing.layers import Layers, layer_groups, leaf_paths
 from research.training.live_loss import LiveLoss, Moment, evaluate
 from research.training.loop_probes import LoopProbes, has_moved
@@ -59,6 +60,7 @@ class Recorder:
       optimizer: Your optimizer, so that the diagnosis can tell a step that is too large.
       layers: Regroups the parameters, as for any probe.
       mode: What `loss_fn` runs the model in, "training" or "evaluation". It is stored.
+      on_record: `on_record(config, step, values)` is given each step's numbers, from a thread.
       fields: Config fields: `probes`, `log_every`, `weights_every`, `checkpoint_every`,
         `step_sizes`, and those that label the run, such as `tag`, `seed` and `learning_rate`.
     """
@@ -71,6 +73,7 @@ class Recorder:
         optimizer: optax.GradientTransformation | None = None,
         layers: Layers | None = None,
         mode: str = "training",
+        on_record: OnRecord | None = None,
         **fields: Any,
     ) -> None:
         self._config = RunConfig.of_a_loop().set(fields)
@@ -83,6 +86,8 @@ class Recorder:
         self._is_open, self._number, self._weights_at = False, -1, -1
         self._writer: LoopWriter | None = None  # Of several processes, only the first has one.
         self._names = {array_key(LOSS): LOSS}  # Each name in use, by its key in the store.
+        board = Board(self._workdir.resolve().name, self._config.tag or "all runs", 0)
+        self._tracker, self._following = Tracker(board, on_record), contextlib.ExitStack()
         self._told: set[Any] = set()
         self._last: tuple[int, Moment]  # The latest step that was recorded, and its number.
 
@@ -222,7 +227,12 @@ class Recorder:
             provenance=[provenance(devices, 0)],
             journal=0,
         )
-        self._writer = LoopWriter(create, self._progress, lambda: self._guard("save"))
+        self._writer = LoopWriter(
+            create, self._progress, lambda: self._guard("save"), self._tracker.add
+        )
+        self._following.enter_context(
+            self._tracker.following(self._path, [self._config], [*groups])
+        )
         with contextlib.suppress(OSError, InputError):  # It is done again when the loop ends.
             self._enlist(patience=0)
 
@@ -277,7 +287,7 @@ class Recorder:
     def _close(self, error: BaseException | None) -> None:
         if not self._writer:
             return
-        with self._guard("save"):
+        with self._following, self._guard("save"):
             self._writer.close()
             folder, diverged_at = Folder(self._path), None
             if error is None and LOSS in folder.manifest["tracks"]:

@@ -157,7 +157,7 @@ def test_the_reference_table_names_what_it_cannot_give():
         tables.Reference("final loss", lambda run: run.final_loss, norm, 0.1, "1")
         for norm in ("batch", "none", "l1")
     ]
-    ours = tables.beside_paper(runs, rows)["ours"].tolist()
+    ours = tables.beside_paper(runs, rows)["ours"].map(str).tolist()
     assert ours == ["0.6 (0.5 to 0.7)", "did not converge", "not run"]
 
 
@@ -172,7 +172,7 @@ def test_the_reference_table_names_what_it_cannot_give():
 def test_a_cell_leaves_out_undefined_seeds_and_says_so(cosines, cell):
     runs = Runs(Quadratic("batch", seed=seed, cosine=x) for seed, x in enumerate(cosines))
     row = tables.Reference("cosine", measures.drift_cosine, "batch", 0.1, "1")
-    assert tables.beside_paper(runs, [row])["ours"].item() == cell
+    assert tables.beside_paper(runs, [row])["ours"].map(str).item() == cell
 
 
 def test_the_linear_nets_table_says_that_its_cosine_covers_the_whole_run():
@@ -180,7 +180,7 @@ def test_the_linear_nets_table_says_that_its_cosine_covers_the_whole_run():
     run.stored["drift/cosine"][4:] = -1
     table = batchnorm_dln.study.tables[0]
     cosine = table.make(Runs([run])).query("quantity.str.contains('cosine') and net == 'plain'")
-    assert (cosine["ours"].item(), measures.drift_cosine(run)) == ("-1", 0.5)
+    assert (cosine["ours"].map(str).item(), measures.drift_cosine(run)) == ("-1", 0.5)
     assert "whole run" in table.caption
 
 

@@ -47,8 +47,8 @@ def drawn_report(workdir, runs):
     """The page, and each figure by its name. All are checked for their labels on the way."""
     figures, save = {}, results.Analyst._save_figure
 
-    def keep(analyst, shown, figure):
-        save(analyst, shown, figure)
+    def keep(analyst, runs, shown, figure):
+        save(analyst, runs, shown, figure)
         figures[shown.stem.removeprefix("figures/toy-")] = figure
         assert label_faults(figure) == []
 
@@ -74,10 +74,10 @@ def test_the_facts_invent_nothing(deep_report):
 
 def test_layers_are_named_where_they_fit_and_all_in_the_csv(deep_report):
     workdir, _, figures = deep_report
-    _, ax = figures["activations"].axes
-    ticks = [label.get_text().replace("\n", "").split() for label in ax.get_xticklabels()]
-    assert 10 < len(ticks) < len(LAYERS)
-    assert all(LAYERS[int(number) - 1] == name for number, name in ticks)
+    ax = figures["activations_std_map"].axes[0]
+    names = [label.get_text() for label in ax.get_yticklabels()]
+    assert 20 < len(names) < len(LAYERS)
+    assert names == [LAYERS[row - 1] for row in ax.get_yticks()]
     assert pd.read_csv(workdir / "figures/toy-activations.csv").name.dropna().tolist() == LAYERS
     assert figures["histograms"].axes[0].get_xlabel() == f"pre-activation after {LAYERS[-4]}"
 
@@ -107,7 +107,7 @@ def test_runs_with_other_layers_series_and_lengths_share_a_section(tmp_path, dee
     config = OWN.set(tag=AWKWARD, activation=AWKWARD, steps=30)
     short = stored(tmp_path / "run", config, tracks, layers=layers, data=RECORDED)
     page, figures = drawn_report(tmp_path, [*deep, *short])
-    assert "script" not in page.tags
+    assert page.has_only_our_scripts
     assert figures["final"].axes[1].get_xlabel() == "final val/perplexity"
     assert figures["final-2"].axes[0].get_ylabel() == "score"
     assert [len(ax.lines) for ax in figures["series"].axes] == [1, 1, 1]

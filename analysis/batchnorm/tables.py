@@ -1,6 +1,7 @@
 """The BatchNorm studies' tables. A cell is the median over seeds, with their range."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 from research.errors import MissingRuns
 from research.report.evidence import per_seed
 from research.report.grouping import NOT_CONVERGED, failures, with_outcome
+from research.report.tables import Cell
 from research.store.runs import Runs
 
 from . import measures
@@ -29,16 +31,19 @@ class Reference(NamedTuple):
 def beside_paper(runs: Runs, references: Iterable[Reference]) -> pd.DataFrame:
     """One row for each reference, with the paper's value and ours."""
 
-    def ours(statistic: Statistic, norm: str, rate: float) -> str:
+    def ours(statistic: Statistic, norm: str, rate: float) -> Cell | str:
         try:
             seeds = runs.where(norm=norm, learning_rate=rate)
         except MissingRuns:
             return "not run"
         cell = _cell(seeds, statistic)
-        return NOT_CONVERGED if failures(seeds) == len(seeds) else with_outcome(cell, seeds)
+        if failures(seeds) == len(seeds):
+            return NOT_CONVERGED
+        text = with_outcome(str(cell), seeds)
+        return replace(cell, text=text) if isinstance(cell, Cell) else text
 
     rows = [
-        (quantity, NAMES[norm], f"{rate:g}", paper, ours(statistic, norm, rate))
+        (quantity, NAMES[norm], rate, paper, ours(statistic, norm, rate))
         for quantity, statistic, norm, rate, paper in references
     ]
     return pd.DataFrame(rows, columns=["quantity", "net", "rate", "paper", "ours"])
@@ -60,14 +65,14 @@ def smoothness(runs: Runs) -> pd.DataFrame:
         found = runs.where(learning_rate=rate).by("norm")
         for norm in filter(found.__contains__, (*PAIR, *LP)):
             rows.append(
-                {"net": with_outcome(NAMES[norm], found[norm]), "rate": f"{rate:g}"}
+                {"net": with_outcome(NAMES[norm], found[norm]), "rate": rate}
                 | {name: _cell(found[norm], statistic) for name, statistic in columns.items()}
-                | {"2 / rate": _short(2 / rate) if rate else ""}
+                | {"2 / rate": 2 / rate if rate else np.nan}
             )
     return pd.DataFrame(rows)
 
 
-def _cell(seeds: Runs, statistic: Statistic) -> str:
+def _cell(seeds: Runs, statistic: Statistic) -> Cell | str:
     sound = Runs(run for run in seeds if run.status != "diverged")
     if not sound:
         return ""
@@ -81,7 +86,9 @@ def _cell(seeds: Runs, statistic: Statistic) -> str:
     remarks = [f"{_short(defined.min())} to {_short(defined.max())}"] if len(defined) > 1 else []
     if undefined := len(values) - len(defined):
         remarks.append(f"NaN in {undefined} of {len(values)}")
-    return _short(np.median(defined)) + (f" ({'; '.join(remarks)})" if remarks else "")
+    median = float(np.median(defined))
+    text = _short(median) + (f" ({'; '.join(remarks)})" if remarks else "")
+    return Cell(text, median, {"low": defined.min(), "high": defined.max()})
 
 
 def _short(value: float) -> str:

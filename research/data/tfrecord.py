@@ -26,10 +26,10 @@ def read(path: Path) -> Iterator[bytes]:
             yield read_checked(*_LENGTH.unpack(read_checked(_LENGTH.size)))
 
 
-def write(path: Path, records: Iterable[bytes]) -> None:
-    """Writes the records as one file, in place of any that is there."""
+def encode(records: Iterable[bytes]) -> bytes:
+    """Returns the records as the content of a file, or as what to append to one."""
     parts = (part for record in records for part in (_LENGTH.pack(len(record)), record))
-    path.write_bytes(b"".join(part + _checksum(part) for part in parts))
+    return b"".join(part + _checksum(part) for part in parts)
 
 
 def _checksum(content: bytes) -> bytes:

@@ -27,17 +27,23 @@ def findings(
     return [{"kind": f.kind, "layer": f.layer, "message": f.message} for f in found]
 
 
-def store_findings(replay: Replay) -> None:
-    """Diagnoses a run at its first and its last saved step, and stores what is found."""
+def store_findings(replay: Replay, brief: bool = False) -> None:
+    """Diagnoses a run at its first and its last saved step, and stores what is found.
+
+    With `brief`, a fault that the last weights show, without any trial steps, ends the search.
+    """
     run, size = replay.run, replay.task.batch_size
     kept = max(128, size * MAX_MULTIPLICATIONS // replay.task.multiplications)
 
-    def at(step: Step) -> list[dict[str, str]]:
+    def at(step: Step, tries_steps: bool = True) -> list[dict[str, str]]:
         # A run that converged has shown that its steps were not too large.
-        rate = 0 if run.converged else float(step.learning_rate)
+        rate = 0 if run.converged or not tries_steps else float(step.learning_rate)
         optimizer = make_optimizer(run.config.optimizer, rate) if rate else None
         batch = jax.tree.map(lambda x: x[:kept] if x.shape[:1] == (size,) else x, step.batch)
         return findings(step.loss, step.params, batch, step.layers, optimizer)
 
+    if brief and (found := at(replay[-1], tries_steps=False)):
+        run.folder.set_findings(run.member, {int(replay.steps[-1]): found})
+        return
     ends = sorted({0, len(replay) - 1})
     run.folder.set_findings(run.member, {int(replay.steps[i]): at(replay[i]) for i in ends})

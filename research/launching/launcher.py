@@ -17,8 +17,10 @@ from research.errors import InputError
 from research.launching import reporting, terminal
 from research.launching.cache import programs_on_disk
 from research.launching.findings import store_findings
+from research.launching.following import follow
 from research.launching.studies import Overrides, StudyFile
 from research.report import Run, Runs, arms
+from research.report.health import worth_diagnosing
 from research.store import workdir as store
 from research.store.folder import exclusive
 from research.tracing.program import digest
@@ -71,6 +73,8 @@ class Launcher:
                     store.Launched(study.name, study.reference, sweep.add(runs), *settings)
                     for (study, _), runs in zip(studies, planned, strict=True)
                 ]
+                for (study, _), runs, entry in zip(studies, planned, entries, strict=True):
+                    follow(sweep.jobs, study, runs, entry.runs)
                 sweep.check_room()
                 plans.append(digest([(job.path.name, job.step) for job in sweep.jobs]))
             if len(set(plans)) > 1:
@@ -147,21 +151,23 @@ class Launcher:
         return errors
 
     def _diagnose(self) -> list[str]:
-        """Diagnoses the first seed of each arm."""
+        """Diagnoses the first seed of each arm, and its others that did not converge."""
         studies = store.launched_runs(self.workdir)
-        firsts = [arm[0] for _, runs in studies for arm in arms(runs).values()]
+        every = [arm for _, runs in studies for arm in arms(runs).values()]
+        wanted = [task for arm in every for task in worth_diagnosing(arm)]
 
-        def attempt(run: Run) -> str | None:
+        def attempt(task: tuple[Run, bool]) -> str | None:
+            run, brief = task
             try:
                 if run.folder.manifest["done"] and not run.findings:
-                    store_findings(Replay(run, self.planner))
+                    store_findings(Replay(run, self.planner), brief)
             except Exception as error:
                 return terminal.print_error(f"the diagnosis of {run.path}", error)
             return None
 
         # On CPU, one compiles while the other traces. An accelerator has less memory to spare.
         with ThreadPoolExecutor(2 if jax.default_backend() == "cpu" else 1) as workers:
-            return list(filter(None, workers.map(attempt, self.hosts.share(firsts))))
+            return list(filter(None, workers.map(attempt, self.hosts.share(wanted))))
 
 
 @contextlib.contextmanager

@@ -4,13 +4,13 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from research.config import SURFACE_OPTIONS
 from research.errors import InputError
 from research.launching import terminal
-from research.launching.studies import Overrides, StudyFile, open_studies
+from research.launching.studies import Overrides, StudyFile, built_in, open_studies
 from research.report import Section, summary_table, write_report
+from research.report.chapter import Chapter
 from research.store import workdir as store
 from research.store.folder import exclusive
 
@@ -47,24 +47,27 @@ def report(workdir: Path, opened: Mapping[str, StudyFile], failures: Sequence[st
         study = opened[entry.name].analysis() if entry.name in opened else None
         settings = entry.scale, entry.overrides, entry.swept, len(entry.runs) - len(runs)
         own = [text for text in failures if any(run.path.name in text for run in runs)]
-        sections.append(Section(entry.name, study, runs, *settings, own))
+        # A built-in study has chosen its figures. Those of the user's own add to the usual ones.
+        compare = entry.config not in built_in()
+        sections.append(Section(entry.name, study, runs, *settings, own, entry.config, compare))
     report = write_report(workdir, sections)
-    for section in sections:
-        table = summary_table(section.runs)
-        terminal.print_table(section.name, list(table.columns), table.itertuples(index=False))
-        _print_outcomes(section, report.claims)
+    for chapter in report.chapters:
+        table = summary_table(chapter.section.runs)
+        terminal.print_table(chapter.section.name, list(table), table.itertuples(index=False))
+        _print_outcomes(chapter)
     errors = [terminal.print_error("the analysis", error) for error in report.errors]
     print(f"Report: {report.path}")
     return errors
 
 
-def _print_outcomes(section: Section, claims: Sequence[Mapping[str, Any]]) -> None:
-    verdicts = Counter(claim["verdict"] for claim in claims if claim["study"] == section.name)
+def _print_outcomes(chapter: Chapter) -> None:
+    for variant, answer in chapter.answers if chapter.verdicts else ():
+        print(f"With {variant}: {answer}\n" if variant else f"{answer}\n")
     kinds = Counter(
         kind
-        for run in section.runs
-        for kind in dict.fromkeys(f["kind"] for found in run.findings.values() for f in found)
+        for arm in chapter.arms.values()
+        for kind in {f["kind"]: 1 for run in arm for found in run.findings.values() for f in found}
     )
-    for title, counts in (("Verdicts", verdicts), ("Arms with findings", kinds)):
+    for title, counts in (("Verdicts", chapter.verdicts), ("Arms with findings", kinds)):
         if counts:
             print(f"{title}: {', '.join(f'{what} {n}' for what, n in counts.items())}\n")

@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
+from rich.text import Text
 
 from research.errors import explain
 
@@ -43,7 +44,7 @@ def print_error(place: object, error: Exception | str) -> str:
 
 
 def train_with_progress(sweep: "Sweep") -> None:
-    """Trains a sweep, and shows how far it is."""
+    """Trains a sweep, and shows how far it is, with the loss of each arm that is training."""
     finished: set[Job] = set()
     began, ended = time.monotonic(), threading.Event()
     first_steps = {job: job.step for job in sweep.jobs}
@@ -57,7 +58,7 @@ def train_with_progress(sweep: "Sweep") -> None:
         if share > 0.005:
             left = round((time.monotonic() - began) * (1 - share) / share)
             text += f", about {datetime.timedelta(seconds=left)} left"
-        return text
+        return "\n".join([text, *filter(None, map(_loss_line, sweep.jobs))])
 
     def show() -> None:
         while not ended.wait(LINE_SECONDS):
@@ -66,7 +67,18 @@ def train_with_progress(sweep: "Sweep") -> None:
     if not sys.stdout.isatty():
         threading.Thread(target=show).start()
     try:
-        with Live(get_renderable=status, transient=True):  # It draws only on a terminal.
+        with Live(
+            get_renderable=lambda: Text(status()), transient=True
+        ):  # It draws only on a terminal.
             sweep.train(finished.add)
     finally:
         ended.set()
+
+
+def _loss_line(job: "Job") -> str:
+    if (loss := job.tracker.loss) is None:
+        return ""
+    first, count = job.configs[0], len(job.configs)
+    seeds = f"seed {first.seed}" if count == 1 else f"median of {count} seeds"
+    progress = f"step {job.step:,} of {first.train.steps:,}"
+    return f"      {job.tracker.label}, {seeds}: loss {loss:.4g}, {progress}"

@@ -19,7 +19,7 @@ from research.report.evidence import (
     per_seed,
     quantile_interval,
 )
-from research.report.grouping import NOT_CONVERGED, arms, plus_minus, summary_table, with_outcome
+from research.report.grouping import NOT_CONVERGED, arms, with_outcome
 from research.report.parts import (
     band,
     bands,
@@ -43,5 +43,6 @@ from research.report.style import (
     paper_style,
     shades,
 )
+from research.report.tables import Cell, plus_minus, spread, summary_table
 from research.report.write import Report, write_report
 from research.store.runs import CHANCE_MARGIN, Run, Runs, one_arm

@@ -1,45 +1,48 @@
-"""TensorBoard events for a run: its scalars, its histograms and the graph of its layers."""
+"""What TensorBoard gets of a run once it is stored: histograms, and the graph of its layers.
 
+Its scalars were written while it trained, except those that were added since.
+"""
+
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 
+from research.config import RECORDED
 from research.data import tfrecord
-from research.report.files import Files
 from research.report.grouping import axes_of
-from research.report.points import thin
-from research.report.views import HISTOGRAM, SUPPORTING
+from research.report.views import HISTOGRAM
 from research.store.runs import Run
+from research.store.tracking import EVENT_FILE, LIVE, Board, Curves, scalar_events, tags
 from research.store.trajectory import Trajectory
 
 WEIGHT_HISTOGRAMS = 5  # They are of saved steps that are spread evenly.
-MAX_POINTS = 1000  # TensorBoard shows no more of a curve. Those of the layers share 20 times that.
-Entry = tuple[int, dict[str, Any]]  # A step, and the fields of a summary's value.
 
 
-def write_events(files: Files, folder: str, run: Run) -> None:
+def write_events(workdir: Path, board: Board, run: Run) -> None:
     """Writes a run's events. The file is named after the run's state, so a redraw finds it done."""
-    state = f"{run.path.name} {run.member} {run.step} {run.series_names}"
-    path = files.path(f"{folder}/events.out.tfevents.{zlib.crc32(state.encode()):08x}")
-    if path.exists():
+    folder = board.folder(workdir / run.path.name)
+    state = f"{zlib.crc32(f'{run.step} {run.series_names}'.encode()):08x}"
+    earlier = list(folder.glob(f"{EVENT_FILE}.*.stored-*"))
+    if any(path.name.endswith(state) for path in earlier):
         return
+    was_followed = any(folder.glob(f"{EVENT_FILE}.*.{LIVE}"))
     weights = {name: run.weights(name) for name in run.weight_names}
-    by_step = defaultdict(list)
-    for step, value in (*_scalars(run), *_activations(run), *_weights(weights)):
-        by_step[int(step)].append(value)
-    graph = _graph(run.layers, weights)
-    events = [Event(file_version="brain.Event:2"), Event(graph_def=graph.SerializeToString())]
-    events += [Event(step=step, summary=Summary(value=by_step[step])) for step in sorted(by_step)]
-
-    draft = path.with_name("draft")
-    tfrecord.write(draft, (event.SerializeToString() for event in events))
-    draft.replace(path)
+    graph = _graph(run.layers, weights).SerializeToString()
+    events = [Event(file_version="brain.Event:2"), Event(graph_def=graph)]
+    events += [*scalar_events(_curves(run, was_followed)), *_activations(run), *_weights(weights)]
+    draft = folder / "draft"
+    draft.write_bytes(tfrecord.encode(event.SerializeToString() for event in events))
+    # TensorBoard reads files in the order of their names.
+    draft.replace(folder / f"{EVENT_FILE}.{time.time():.3f}.stored-{state}")
+    for outdated in earlier:
+        outdated.unlink()
 
 
 def _graph(layers: list[str], weights: Mapping[str, Trajectory]) -> GraphDef:
@@ -59,24 +62,20 @@ def _graph(layers: list[str], weights: Mapping[str, Trajectory]) -> GraphDef:
     return graph
 
 
-def _scalars(run: Run) -> Iterator[Entry]:
+def _curves(run: Run, was_followed: bool) -> Iterator[Curves]:
+    """When these were measured is not stored, so they get the time at which they are written."""
+    live = ("train/", "test/", *(f"{probe}/" for probe in run.config.probes))
     for name in run.series_names:
-        if name.startswith(SUPPORTING) or len(axes_of(run, name)) > 2:
+        if was_followed and (name.startswith(live) or run.config.model.name == RECORDED):
             continue
-        if not (series := run.series(name)).size:
+        if len(dims := axes_of(run, name)[1:]) > 1 or not (series := run.series(name)).size:
             continue
-        places = [f"/{x}" for x in series[series.dims[1]].values] if series.ndim == 2 else [""]
-        steps, curves = series["step"].values, series.values.astype(float).reshape(-1, len(places))
-        most = int(np.clip(20 * MAX_POINTS // len(places), 100, MAX_POINTS))
-        for place, curve in zip(places, curves.T, strict=True):
-            if place and np.isnan(curve).all():
-                continue  # Not measured for this layer.
-            kept = thin(curve, most=most)
-            for step, value in zip(steps[kept].tolist(), curve[kept].tolist(), strict=True):
-                yield step, {"tag": name + place, "simple_value": value}
+        steps, values = series["step"].values, series.values.astype(float).reshape(len(series), -1)
+        if names := tags(name, dims, values.shape[1], run.config, run.layers):
+            yield Curves(names, steps, np.full(len(steps), time.time()), values)
 
 
-def _activations(run: Run) -> Iterator[Entry]:
+def _activations(run: Run) -> Iterator[Event]:
     if HISTOGRAM not in run.series_names:
         return
     counts = run.series(HISTOGRAM)
@@ -84,10 +83,10 @@ def _activations(run: Run) -> Iterator[Entry]:
     low, high = (run.series(f"activations/{end}").values.astype(float) for end in ("low", "high"))
     for at in zip(*np.nonzero(np.isfinite(low) & np.isfinite(high + heights.sum(-1))), strict=True):
         tag = f"activations/{run.layers[at[1]]}"
-        yield steps[at[0]], _histogram(tag, heights[at], low[at], high[at])
+        yield _histogram(tag, steps[at[0]], heights[at], low[at], high[at])
 
 
-def _weights(weights: Mapping[str, Trajectory]) -> Iterator[Entry]:
+def _weights(weights: Mapping[str, Trajectory]) -> Iterator[Event]:
     for name, saved in weights.items():
         picked = np.unique(np.linspace(0, len(saved) - 1, WEIGHT_HISTOGRAMS).astype(int))
         # Small states are read at once. Large ones are read alone, without all that lie between.
@@ -98,10 +97,12 @@ def _weights(weights: Mapping[str, Trajectory]) -> Iterator[Entry]:
                 if low == high:  # NumPy widens this by 0.5, which a huge value would not notice.
                     low, high = low + np.array([-0.5, 0.5]) * max(1, abs(low))
                 counts, _ = np.histogram(values, 32, (low, high))
-                yield step, _histogram(f"weights/{name}", counts, low, high)
+                yield _histogram(f"weights/{name}", step, counts, low, high)
 
 
-def _histogram(tag: str, counts: np.ndarray, low: float, high: float) -> dict[str, Any]:
+def _histogram(tag: str, step: int, counts: np.ndarray, low: float, high: float) -> Event:
     edges = np.linspace(low, high, len(counts) + 1)
     bins = {"bucket_limit": edges[1:].tolist(), "bucket": counts.tolist()}
-    return {"tag": tag, "histo": HistogramProto(min=low, max=high, num=counts.sum(), **bins)}
+    histogram = HistogramProto(min=low, max=high, num=counts.sum(), **bins)
+    summary = Summary(value=[{"tag": tag, "histo": histogram}])
+    return Event(step=int(step), wall_time=time.time(), summary=summary)

@@ -30,7 +30,8 @@ def wrap(label: str, room: float, size: float = SMALL) -> str:
     if (width := inches(label, size)) <= room:
         return label
     letters = max(1, int(0.92 * max(map(len, label.split("\n"))) * room / width))
-    lines = re.findall(rf".{{1,{letters}}}(?:$| |(?<=[/_]))|.{{{letters}}}", label, re.MULTILINE)
+    most = f".{{1,{letters}}}"  # A line ends at a space, or else after / or _, or else anywhere.
+    lines = re.findall(rf"{most}(?:$| )|{most}(?<=[/_])|{most}", label, re.MULTILINE)
     if len(lines) > MAX_LINES:
         lines[2:-2] = ["…"]
     return "\n".join(map(str.strip, lines))

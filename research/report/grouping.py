@@ -1,14 +1,9 @@
 """Arms: the runs that differ only in their seed."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import pandas as pd
-from numpy.typing import ArrayLike
-
-from research.report.evidence import number
 from research.store.runs import Run, Runs
 
 NOT_CONVERGED = "did not converge"
@@ -42,16 +37,29 @@ def describe(values: Mapping[str, Any]) -> str:
     words = []
     for path, value in values.items():
         field, word = path.rpartition(".")[2], text(value)
+        if value is None and path.startswith("model.options."):
+            word = "default"
         if path == "model.name" and not value:
             word = "built-in net"
         words.append(word if isinstance(value, str) and word != "none" else f"{field}={word}")
     return ", ".join(words)
 
 
+def fields(runs: Runs) -> list[str]:
+    """Returns the fields that vary, besides the seed. Each of a model's options is a field."""
+    paths = [path for path in runs.varying() if path != "seed"]
+    if "model.options" in paths:
+        names = dict.fromkeys(name for run in runs for name in run.config.model.options)
+        options = [f"model.options.{name}" for name in names]
+        at = paths.index("model.options")
+        paths[at : at + 1] = [path for path in options if len(runs.by(path)) > 1]
+    return paths
+
+
 def arms(runs: Runs, *, named_by: str | None = None) -> dict[str, Runs]:
     """Returns every arm, by a label that tells it apart and starts with the field `named_by`."""
     labelled: dict[str, Runs] = {}
-    paths = [path for path in runs.varying() if path != "seed"]
+    paths = fields(runs)
     for known, group in split(runs, [named_by] if named_by else []):
         for values, arm in _arms(group, known, paths):
             label = describe(values) or arm[0].config.tag or "all runs"
@@ -76,10 +84,14 @@ def _arms(
     yield from ((known, Runs(arm)) for arm in repeats.values())
 
 
+def has_failed(run: Run) -> bool:
+    """Whether a run did not converge. An unfinished one still may; one with no loss cannot tell."""
+    return run.status == "diverged" or (_has_ended(run, "train/loss") and not run.converged)
+
+
 def failures(runs: Runs) -> int:
-    """Counts the runs that did not converge. One that is unfinished, or has no loss, is not one."""
-    judged = (run for run in runs if run.status == "diverged" or _has_ended(run, "train/loss"))
-    return sum(not run.converged for run in judged)
+    """Counts the runs that did not converge."""
+    return sum(map(has_failed, runs))
 
 
 def _has_ended(run: Run, series: str) -> bool:
@@ -91,29 +103,6 @@ def with_outcome(label: str, runs: Runs) -> str:
     failed = failures(runs)
     share = "" if failed == len(runs) else f"{failed} of {len(runs)} "
     return f"{label} ({share}{NOT_CONVERGED})" if failed else label
-
-
-def summary_table(runs: Runs) -> pd.DataFrame:
-    """Returns one row of text for each arm, with the mean ± standard deviation over seeds.
-
-    Runs that diverged or are unfinished have no final value, and are only counted.
-    """
-    columns = {
-        "final loss" if name == "train/loss" else name.replace("/", " "): name
-        for name in ("train/loss", *metrics(runs))
-    }
-    rows = [
-        {
-            "arm": label,
-            "seeds": len(arm),
-            **{heading: _final(arm, name) for heading, name in columns.items()},
-            NOT_CONVERGED: failures(arm),
-            "unfinished": sum(run.status == "unfinished" for run in arm),
-        }
-        for label, arm in arms(runs).items()
-    ]
-    table = pd.DataFrame(rows)
-    return table.drop(columns="unfinished") if rows and not table["unfinished"].any() else table
 
 
 def axes_of(run: Run, series: str) -> tuple[str, ...]:
@@ -136,24 +125,3 @@ def metrics(runs: Runs) -> list[str]:
 def final_values(arm: Runs, series: str) -> list[float]:
     """Returns the final value of each seed that finished."""
     return [run.final(series) for run in arm if _has_ended(run, series)]
-
-
-def plus_minus(
-    values: ArrayLike,
-    *,
-    mean: Callable[[float], str] = "{:.1f}".format,
-    deviation: Callable[[float], str] = "{:.1f}".format,
-) -> str:
-    """Returns "mean ± standard deviation", each in its own format. One value has no deviation."""
-    seeds = np.asarray(values, float)
-    spread = seeds.std(ddof=1) if len(seeds) > 1 else np.nan
-    return mean(seeds.mean()) + ("" if np.isnan(spread) else f" ± {deviation(spread)}")
-
-
-def _final(arm: Runs, name: str) -> str:
-    values = np.array(final_values(arm, name))
-    if not len(values):
-        return "diverged" if name == "train/loss" and failures(arm) else ""
-    if name.endswith("accuracy"):
-        return plus_minus(100 * values, mean="{:.1f}%".format)
-    return plus_minus(values, mean=number, deviation=lambda x: number(float(f"{x:.2g}")))

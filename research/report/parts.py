@@ -15,9 +15,10 @@ from numpy.typing import ArrayLike
 
 from research.report.fitting import inches
 from research.report.grouping import NOT_CONVERGED, text, with_outcome
-from research.report.points import MAX_POINTS, record, thin
+from research.report.points import record
 from research.report.style import PALETTE, colours, note, shades
 from research.store.runs import Run, Runs, one_arm
+from research.store.thinning import MAX_POINTS, thin
 
 Measure = str | Callable[[Run], xr.DataArray]  # A series' name, or a run's curve over one axis.
 
@@ -28,7 +29,9 @@ def line(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
     kept = thin(y)
     if np.isfinite(y).sum() == 1:
         style.setdefault("marker", "o")
-    return ax.plot(x[kept], y[kept], **style)[0]
+    (drawn,) = ax.plot(x[kept], y[kept], **style)
+    record(drawn, x=x, y=y)
+    return drawn
 
 
 def band(ax: Axes, x: ArrayLike, values: ArrayLike, **style: Any) -> Line2D:
@@ -37,17 +40,25 @@ def band(ax: Axes, x: ArrayLike, values: ArrayLike, **style: Any) -> Line2D:
     The band spans all seeds, or the middle 80% of more than ten.
     Both are of the finite values. An infinite one is a triangle on the panel's edge.
     """
-    ordered = np.sort(np.atleast_2d(_finite(values)), axis=0)  # NaN sorts last.
-    last = np.maximum(np.isfinite(ordered).sum(0) - 1, 0)
-    ranks = np.stack([last // 10, last // 2, (last + 1) // 2, last - last // 10])
-    low, lower, upper, high = np.take_along_axis(ordered, ranks, axis=0)
-    median = lower / 2 + upper / 2
-    if len(ordered) == 1:
+    seeds = np.atleast_2d(np.asarray(values, float))
+    low, median, high = summarize(seeds)
+    if len(seeds) == 1:
         drawn = line(ax, x, median, **style)
     else:
         drawn = envelope(ax, x, low, high, median, **style)
-    _mark_infinite(ax, np.asarray(x), np.atleast_2d(np.asarray(values, float)), drawn)
+    _mark_infinite(ax, np.asarray(x), seeds, drawn)
     return drawn
+
+
+def summarize(seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns a band's low edge, the median and the high edge, over the first axis."""
+    if not len(seeds):
+        seeds = np.full((1, *seeds.shape[1:]), np.nan)
+    ordered = np.sort(_finite(seeds), axis=0)  # NaN sorts last.
+    last = np.maximum(np.isfinite(ordered).sum(0) - 1, 0)
+    ranks = np.stack([last // 10, last // 2, (last + 1) // 2, last - last // 10])
+    low, lower, upper, high = np.take_along_axis(ordered, ranks, axis=0)
+    return low, lower / 2 + upper / 2, high
 
 
 def _mark_infinite(ax: Axes, x: np.ndarray, values: np.ndarray, curve: Line2D) -> None:
@@ -74,9 +85,9 @@ def envelope(
     """Draws a line at `middle`, in a shaded range."""
     low, high, middle = _finite(low), _finite(high), _finite(middle)
     kept = thin(low, high, middle)
-    x, low, high, middle = np.asarray(x)[kept], low[kept], high[kept], middle[kept]
-    drawn = line(ax, x, middle, **style)
-    ax.fill_between(x, low, high, color=drawn.get_color(), alpha=0.18, linewidth=0)
+    x = np.asarray(x)
+    drawn = line(ax, x[kept], middle[kept], **style)
+    ax.fill_between(x[kept], low[kept], high[kept], color=drawn.get_color(), alpha=0.18, lw=0)
     record(drawn, x=x, y=middle, low=low, high=high)
     return drawn
 
@@ -104,23 +115,25 @@ def bands(
             **style,
         }
         if sound := [curve(run) for run in one_arm(runs) if run.status != "diverged"]:
-            drawn = band(ax, *_aligned(sound), **look)
+            drawn = band(ax, *aligned(sound), **look)
         else:
             drawn = line(ax, [], [], **look | {"linestyle": ":"})
         record(drawn, series=style.get("label", text(arm)))
     alone = not np.isfinite(ax.dataLim.y1)
     for arm, run in diverged:
-        _runaway(ax, curve(run), colour[arm], f"{text(arm)}, seed {run.config.seed}", alone)
+        _runaway(
+            ax, curve(run), colour[arm], alone, series=text(arm), diverged_seed=run.config.seed
+        )
 
 
-def _aligned(curves: list[xr.DataArray]) -> tuple[pd.Index, np.ndarray]:
+def aligned(curves: list[xr.DataArray]) -> tuple[pd.Index, np.ndarray]:
     """Returns every x, and (curve, x) values that are NaN where a curve has no such x."""
     columns = [curve.to_series() for curve in curves]
     table = pd.concat(columns, axis=1, sort=pd.api.types.is_numeric_dtype(columns[0].index))
     return table.index, table.to_numpy().T
 
 
-def _runaway(ax: Axes, curve: xr.DataArray, colour: str, name: str, alone: bool) -> None:
+def _runaway(ax: Axes, curve: xr.DataArray, colour: str, alone: bool, **columns: Any) -> None:
     x, y = curve[curve.dims[0]].to_numpy(), _finite(curve)
     if curve.dims[0] != "step" or np.isnan(y).all():
         return
@@ -133,7 +146,7 @@ def _runaway(ax: Axes, curve: xr.DataArray, colour: str, name: str, alone: bool)
     else:
         ax.add_artist(drawn)  # Leaves the limits to the runs that did not blow up.
     drawn.set_in_layout(False)
-    record(drawn, series=f"{name} ({NOT_CONVERGED})", x=x[kept], y=y[kept])
+    record(drawn, x=x, y=y, **columns)
 
 
 def bundle(ax: Axes, x: ArrayLike, values: ArrayLike, *, color: str = PALETTE[0]) -> None:
@@ -143,7 +156,8 @@ def bundle(ax: Axes, x: ArrayLike, values: ArrayLike, *, color: str = PALETTE[0]
     for i, column in enumerate(columns):
         alike.setdefault((column + 0.0).tobytes(), []).append(i)  # Adding 0 turns -0 into 0.
     curves = [_finite(columns[first]) for first, *_ in alike.values()]
-    paths = [np.column_stack([x, curve])[thin(curve)] for curve in curves]
+    kept = thin(*curves)
+    paths = [np.column_stack([x, curve])[kept] for curve in curves]
     tints, width = ([color], 1.3) if len(paths) == 1 else (shades(len(paths)), 0.5)
     drawn = LineCollection(paths, colors=tints, linewidths=width)
     ax.add_collection(drawn)
@@ -190,7 +204,7 @@ def ridge(
         if high[i] - low[i] <= hairline:  # A spike has no area to fill.
             look |= {"edgecolor": color or shade, "linewidth": 1.2}
         (drawn,) = ax.fill(np.r_[low[i], centres, high[i]], outline, alpha=0.9, **look)
-        record(drawn, series=f"step {step}", x=centres, y=step, value=heights)
+        record(drawn, series=f"step {step}", x=centres, y=step, value=heights, value_label="count")
     ax.set_ylim(steps[-1] + 0.1 * rise, steps[0] - 1.1 * rise)
     ax.set_yticks(np.unique(steps[np.linspace(0, len(steps) - 1, 4).round().astype(int)]))
     ax.grid(False)
@@ -227,7 +241,7 @@ def heat_map(
     ax.grid(False)
     ax.figure.colorbar(mesh, ax=ax, label=label).outline.set_visible(False)
     x, y = np.tile(columns, len(rows)), np.repeat(rows, len(columns))
-    record(mesh, series=label, x=x, y=y, value=values.ravel())
+    record(mesh, series=label, x=x, y=y, value=values.ravel(), value_label=label)
 
 
 def guide(ax: Axes, y: float, label: str | None = None) -> None:

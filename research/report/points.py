@@ -1,6 +1,5 @@
 """The numbers behind a figure, read back from what was drawn."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 
-MAX_POINTS = 600  # The most points that are drawn of one curve.
+from research.store.thinning import MAX_POINTS, thin
 
 
 def record(artist: Artist, **columns: Any) -> None:
@@ -30,37 +29,31 @@ def series_name(artist: Any) -> str:
     return getattr(artist, "recorded", {}).get("series", "" if label.startswith("_") else label)
 
 
-def thin(*curves: np.ndarray, most: int = MAX_POINTS) -> np.ndarray:
-    """Returns the positions worth drawing: each stretch's two extremes, and where a gap begins.
-
-    A fifth of them are spaced geometrically, so that a logarithmic axis keeps its early steps.
-    """
-    length = len(curves[0])
-    if length <= most:
-        return np.arange(length)
-    stretch = math.ceil(2 * length * len(curves) / (0.8 * most))
-    starts = np.arange(0, length, stretch)
-    kept = [np.geomspace(1, length, most // 5).round().astype(int) - 1]
-    for curve in curves:
-        blocks = np.pad(curve, (0, -length % stretch), "edge").reshape(-1, stretch)
-        gaps = np.isnan(blocks)
-        kept.append(starts + np.where(gaps, np.inf, blocks).argmin(1))
-        kept.append(starts + np.where(gaps, -np.inf, blocks).argmax(1))
-        kept.append((starts + gaps.argmax(1))[gaps.any(1)])
-    return np.unique(np.concatenate(kept).clip(max=length - 1))
-
-
 def points(figure: Figure) -> pd.DataFrame:
-    """Returns one row for each point, with its panel and its series."""
+    """Returns one row for each point, with its panel, its series and the labels of its axes."""
+    panels = [ax for ax in figure.axes if ax.get_label() != "<colorbar>"]
     frames = [
-        pd.DataFrame({"panel": _panel_name(ax, number), **columns})
-        for number, ax in enumerate(figure.axes, 1)
-        if ax.get_label() != "<colorbar>"
+        pd.DataFrame({"panel": _panel_name(ax, number), **labels, **columns})
+        for number, ax in enumerate(panels, 1)
+        for labels in [_axis_labels(ax, panels)]
         for columns in _drawn(ax)
     ]
     frames = [frame for frame in frames if len(frame)]
-    empty = pd.DataFrame(columns=["panel", "series", "x", "y"])
-    return pd.concat(frames, ignore_index=True) if frames else empty
+    first = ["panel", "series", "x_label", "y_label", "x", "y"]
+    table = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+    return table.reindex(columns=[*first, *table.columns.drop(first, errors="ignore")])
+
+
+def _axis_labels(ax: Axes, panels: list[Axes]) -> dict[str, str]:
+    """An inner panel has the x label of one below it, and the y label of one to its left."""
+    own, boxes = ax.get_position(), {other: other.get_position() for other in panels}
+    below = [x for x, box in boxes.items() if box.y0 <= own.y0 and np.isclose(box.x0, own.x0)]
+    left = [x for x, box in boxes.items() if box.x0 <= own.x0 and np.isclose(box.y0, own.y0)]
+    found = {
+        "x_label": [other.get_xlabel() for other in (ax, *below)],
+        "y_label": [other.get_ylabel() for other in (ax, *reversed(left))],
+    }
+    return {name: " ".join(next(filter(None, texts), "").split()) for name, texts in found.items()}
 
 
 def _panel_name(ax: Axes, number: int) -> str:
@@ -69,11 +62,14 @@ def _panel_name(ax: Axes, number: int) -> str:
 
 
 def _drawn(ax: Axes) -> list[dict[str, Any]]:
-    found = []
+    found, curves = [], []
     for artist in [*ax.lines, *ax.collections, *ax.images, *ax.patches]:
         recorded = getattr(artist, "recorded", {})
         if columns := recorded if "x" in recorded else _read(artist, ax) | recorded:
             found.append({"series": series_name(artist), **columns})
+            if isinstance(artist, Line2D) and len(recorded.get("x", ())) > MAX_POINTS:
+                curves.append(found[-1])
+    _thin_alike(curves)
     for bars in ax.containers:
         if isinstance(bars, BarContainer):
             upright = bars.orientation == "vertical"
@@ -81,6 +77,22 @@ def _drawn(ax: Axes) -> list[dict[str, Any]]:
             x, y = (places, bars.datavalues) if upright else (bars.datavalues, places)
             found.append({"series": series_name(bars), "x": x, "y": y})
     return found
+
+
+def _thin_alike(curves: list[dict[str, Any]]) -> None:
+    """Long curves that were logged at the same steps keep the same ones, to be compared."""
+    alike: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for curve in curves:
+        alike.setdefault(tuple(curve["x"][:2]), []).append(curve)
+    for group in alike.values():
+        values = [
+            x[part] for x in group for part in ("y", "low", "high") if np.ndim(x.get(part, 0))
+        ]
+        table = pd.DataFrame(dict(enumerate(map(pd.Series, values))))  # Shorter ones end in NaN.
+        ends = [len(curve["x"]) - 1 for curve in group]
+        kept = np.union1d(thin(*table.to_numpy().T), ends)
+        for curve, end in zip(group, ends, strict=True):
+            curve |= {k: np.asarray(x)[kept[kept <= end]] for k, x in curve.items() if np.ndim(x)}
 
 
 def _read(artist: Artist, ax: Axes) -> dict[str, Any]:

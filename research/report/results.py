@@ -3,18 +3,20 @@
 import base64
 import io
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from research.errors import MissingRuns, explain
-from research.report.evidence import Evidence, inconclusive, number
-from research.report.files import FIGURES, Files, flatten, write_csv, write_latex
+from research.report.evidence import Evidence, inconclusive
+from research.report.files import FIGURES, Files
 from research.report.points import points
 from research.report.study import Claim, Exhibit, Study
-from research.report.style import finish, paper_style
+from research.report.style import allow_math, finish, paper_style
+from research.report.tables import as_numbers, as_text, flatten, write_csv, write_latex
 from research.store.runs import Run, Runs
 
 T = TypeVar("T")
@@ -27,6 +29,7 @@ class Judged:
     id: str  # It is unique in the report, as "study/claim".
     claim: Claim  # What was claimed.
     evidence: Evidence  # What was found.
+    is_fair: bool  # Whether this scale is a fair test of it.
 
 
 @dataclass
@@ -49,6 +52,12 @@ class Results:
     variant: str  # The values of the fields that the user swept.
     claims: list[Judged]  # In the study's order.
     exhibits: list[Shown]  # The tables, and then the figures.
+    untested: list[Claim]  # The claims whose runs only a larger scale has.
+
+    @property
+    def answer(self) -> str:
+        """The study's answer in words, or nothing if it has no claims."""
+        return self.study.answer({judged.claim.id: judged.evidence for judged in self.claims})
 
 
 class _Unfinished(Run):
@@ -80,10 +89,21 @@ class Analyst:
     files: Files  # Where to save.
     errors: list[str] = field(default_factory=list)  # One line for each function that raised.
 
-    def analyse(self, study: Study, runs: Runs, name: str, variant: str = "") -> Results:
+    def analyse(
+        self, study: Study, runs: Runs, name: str, scale: str, variant: str = ""
+    ) -> Results:
         """Judges a study's claims, and makes its figures and tables."""
         place = f"{name}[{variant}]" if variant else name
-        claims = [self._judge(f"{place}/{claim.id}", claim, runs) for claim in study.claims]
+        claims, untested = [], []
+        for claim in study.claims:
+            id = f"{place}/{claim.id}"
+            found = self.attempt(id, partial(_evidence, claim, runs, scale))
+            if found is None:
+                untested.append(claim)
+            else:
+                is_fair = not (claim.fair and claim.fair.rules_out(scale))
+                evidence = inconclusive(found) if isinstance(found, str) else found
+                claims.append(Judged(id, claim, evidence, is_fair))
 
         def show(exhibit: Exhibit[T], save: Callable[[Shown, T], None]) -> Shown:
             shown = Shown(exhibit, self.files.stem(FIGURES, name, variant, exhibit.name))
@@ -94,9 +114,9 @@ class Analyst:
             return shown
 
         with paper_style():
-            figures = [show(figure, self._save_figure) for figure in study.figures]
+            figures = [show(figure, partial(self._save_figure, runs)) for figure in study.figures]
         tables = [show(table, self._save_table) for table in study.tables]
-        return Results(study, variant, claims, tables + figures)
+        return Results(study, variant, claims, tables + figures, untested)
 
     def attempt(self, what: str, action: Callable[[], T]) -> T | str:
         """Returns the action's result, or why there is none."""
@@ -108,12 +128,9 @@ class Analyst:
             self.errors.append(f"{what}: {explain(error)}")
             return f"The analysis raised {explain(error)}"
 
-    def _judge(self, id: str, claim: Claim, runs: Runs) -> Judged:
-        found = self.attempt(id, lambda: _expect(Evidence, claim.judge(runs)))
-        return Judged(id, claim, inconclusive(found) if isinstance(found, str) else found)
-
-    def _save_figure(self, shown: Shown, figure: Figure) -> None:
+    def _save_figure(self, runs: Runs, shown: Shown, figure: Figure) -> None:
         drawn = points(_expect(Figure, figure))  # While its labels are still whole.
+        allow_math(figure, runs)
         finish(figure)
         png = io.BytesIO()
         figure.savefig(png, format="png")  # A figure that cannot be drawn leaves no file.
@@ -126,18 +143,17 @@ class Analyst:
 
     def _save_table(self, shown: Shown, table: pd.DataFrame) -> None:
         table = flatten(_expect(pd.DataFrame, table))
-        shown.cells, shown.formats = table.map(_cell), ("csv", "tex")
-        write_csv(self.files.path(f"{shown.stem}.csv"), table)
+        shown.cells, shown.formats = as_text(table), ("csv", "tex")
+        write_csv(self.files.path(f"{shown.stem}.csv"), as_numbers(table))
         write_latex(self.files.path(f"{shown.stem}.tex"), shown.cells)
+
+
+def _evidence(claim: Claim, runs: Runs, scale: str) -> Evidence | None:
+    checked = replace(claim, judge=lambda runs: _expect(Evidence, claim.judge(runs)))
+    return checked.evidence(runs, scale)
 
 
 def _expect(kind: type[T], value: object) -> T:
     if not isinstance(value, kind):
         raise TypeError(f"the function returned {type(value).__name__}, not {kind.__name__}")
     return value
-
-
-def _cell(value: Any) -> str:
-    if pd.isna(value) is True:
-        return ""
-    return number(value) if isinstance(value, float) else str(value)

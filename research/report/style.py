@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ from matplotlib.figure import Figure
 
 from research.errors import MissingRuns
 from research.report.fitting import LINE_INCHES, SMALL, inches, lay_out, wrap
-from research.report.grouping import NOT_CONVERGED
+from research.report.grouping import NOT_CONVERGED, text
 from research.report.points import series_name
+from research.store.runs import Runs
 
 PAGE_WIDTH = 7.0  # Inches.
 # Okabe and Ito's colour-blind safe set, with Tol's wine in place of a yellow too pale for lines.
@@ -136,6 +138,29 @@ def log_scale(*axes: Axes) -> None:
             ax.set_yscale("log")
 
 
+def allow_math(figure: Figure, runs: Runs) -> None:
+    """Sets `$...$` as math in titles, axis labels, legends and notes, unless it came from the runs.
+
+    A label that holds a word with a dollar sign from a config, a layer or a series stays text.
+    """
+    labels = [*figure.texts, *(entry for key in figure.legends for entry in key.texts)]
+    for ax in figure.axes:
+        labels += [ax.title, ax.xaxis.label, ax.yaxis.label, *ax.texts]
+        labels += key.texts if (key := ax.get_legend()) else []
+    if not (labels := [label for label in labels if "$" in label.get_text()]):
+        return
+    given = " ".join(
+        " ".join(
+            [*map(text, run.config.flat().values()), run.data.name, *run.layers, *run.series_names]
+        )
+        for run in runs
+    )
+    words = {word for word in re.split(r"[\s/_:-]", given) if "$" in word}
+    for label in labels:
+        if not any(word in label.get_text().replace("\n", "") for word in words):
+            label.set_parse_math(True)
+
+
 def finish(figure: Figure) -> None:
     """Tidies the ticks, fits the labels and fixes the layout."""
     for ax in figure.axes:
@@ -151,7 +176,7 @@ def _tidy_ticks(axis: Axis) -> None:
     locator, formatter = axis.get_major_locator(), axis.get_major_formatter()
     # A ScalarFormatter would print a common factor above the axis, where the title is.
     if isinstance(formatter, ticker.LogFormatter | ticker.ScalarFormatter):
-        axis.set_major_formatter(_tick_label)
+        axis.set_major_formatter(tick_label)
         axis.set_minor_locator(ticker.NullLocator())
     if type(locator) is ticker.LogLocator and high < 100 * low:
         few = ticker.MaxNLocator(4) if high < 8 * low else ticker.LogLocator(subs=(1, 3))
@@ -162,8 +187,8 @@ def _tidy_ticks(axis: Axis) -> None:
             locator.set_params(integer=True, min_n_ticks=1)
 
 
-def _tick_label(value: float, _position: float | None) -> str:
-    """Writes 0.25, 2000 or 3e-5."""
+def tick_label(value: float, _position: float | None = None) -> str:
+    """Writes a number for a tick, as 0.25, 2000 or 3e-5."""
     if value == 0 or 1e-3 <= abs(value) < 1e5:
         return f"{value:.8g}"
     return np.format_float_scientific(value, 7, trim="-", exp_digits=1).replace("+", "")

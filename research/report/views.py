@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from research.report.grouping import axes_of, metrics
+from research.report.grouping import axes_of, metrics, scalars
 from research.store.runs import Run, Runs
+from research.store.tracking import SUPPORTING
 
 QUANTITIES = {
     "drift/l2": "l2 distance",
@@ -14,17 +15,8 @@ QUANTITIES = {
     "activations/saturated": "share saturated",
     "sharpness/value": "top eigenvalue",
 }
+HELD_OUT = ("val/", "valid/", "validation/", "eval/", "test/")
 HISTOGRAM = "activations/histogram"
-# These place other series on their axes, or repeat them for single units.
-SUPPORTING = (
-    "layer_stats/units",
-    "step_sweep/step_size",
-    "sharpness/converged",
-    "activations/low",
-    "activations/high",
-    "activations/unit_",
-    "activations/next_unit_",
-)
 
 
 @dataclass(frozen=True)
@@ -46,19 +38,35 @@ class View:
         """Returns whether the run has this series, over these axes."""
         return self.series in run.series_names and axes_of(run, self.series) == self.axes
 
-    def __call__(self, run: Run) -> xr.DataArray:
-        """Returns the run's curve."""
+    def has_values(self, run: Run) -> bool:
+        """Returns whether the run has this series, with any finite value in it."""
+        return self.applies_to(run) and bool(np.isfinite(run.series(self.series).values).any())
+
+    def mean(self, run: Run, keep: tuple[str, ...]) -> xr.DataArray:
+        """Returns the mean of the run's finite values over all other axes. Layers are numbered."""
         series = run.series(self.series)
         if series.ndim == 1:
             return series
         # In NumPy, since xarray's overhead is most of a large sweep's drawing.
         values = series.values.astype(float)
         finite = np.isfinite(values)
-        others = tuple(i for i, dim in enumerate(series.dims) if dim != self.axis)
+        others = tuple(i for i, dim in enumerate(series.dims) if dim not in keep)
         with np.errstate(invalid="ignore"):
             mean = values.sum(others, where=finite) / finite.sum(others)
-        places = np.arange(1, len(mean) + 1) if self.axis == "layer" else series[self.axis].values
-        return xr.DataArray(mean, {self.axis: places}, [self.axis])
+        numbers = np.arange(1, len(run.layers) + 1)
+        return xr.DataArray(mean, {x: numbers if x == "layer" else series[x].values for x in keep})
+
+    def __call__(self, run: Run) -> xr.DataArray:
+        """Returns the run's curve."""
+        return self.mean(run, keep=(self.axis,))
+
+
+def headline_series(runs: Runs) -> list[str]:
+    """Returns the series that best say how the runs ended: the loss, and one on held-out data."""
+    names = scalars(runs)
+    held_out = [name for name in names if name.startswith(HELD_OUT)]
+    best = sorted(held_out, key=lambda name: name.endswith("/loss"))[:1]
+    return ["train/loss", *best] if "train/loss" in names else best or names[:1]
 
 
 def curve_name(series: str) -> str:

@@ -51,6 +51,7 @@ class LoopWriter:
       create: Makes the run's folder. If it fails, it is called again at the next save.
       progress: The keys of the manifest that change as the run goes on, given its step.
       guard: Makes a context that reports any error in it, and does not raise it.
+      listener: Is given the track, step, value and axes of all that is added.
 
     Attributes:
       step: The step that the loop has reached, which the loop keeps up to date.
@@ -62,9 +63,10 @@ class LoopWriter:
         create: Callable[[], Folder],
         progress: Callable[[int], dict[str, Any]],
         guard: Callable[[], AbstractContextManager[None]],
+        listener: Callable[..., None] = lambda *record: None,
     ) -> None:
         self.step, self.folder = 0, functools.cache(create)
-        self._progress, self._guard = progress, guard
+        self._progress, self._guard, self._listener = progress, guard, listener
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._queue, self._queued_bytes = collections.deque[_Measured](), 0
         self._saved_step = 0
@@ -88,6 +90,8 @@ class LoopWriter:
             if not _is_number(key) and self._shapes.setdefault(key, value.shape) != value.shape:
                 raise ValueError(f"{key} had the shape {self._shapes[key]}, and now {value.shape}")
         self._queue.append(_Measured(step, values, dims or {}))
+        for key, value in values.items():
+            self._listener(key, step, value, (dims or {}).get(key))
         self._queued_bytes += sum(value.nbytes for value in values.values())
         if self._queued_bytes >= SEGMENT_BYTES:
             self.save()

@@ -1,5 +1,6 @@
 """Measurements on their way from the trainer to the store."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,9 @@ class Track(NamedTuple):
 class Records:
     """Keeps measurements where they are, so that adding one never waits for the device."""
 
-    def __init__(self) -> None:
+    def __init__(self, listener: Callable[..., None] | None = None) -> None:
+        """`listener` is given all that `add` is given."""
+        self._listener = listener
         self.nbytes = 0  # The size of all that has been added.
         self._entries: dict[str, list[tuple[Any, Any]]] = {}
         self._dims: dict[str, tuple[str, ...]] = {}
@@ -38,6 +41,8 @@ class Records:
         if values.size:
             self._entries.setdefault(name, []).append((steps, values))
             self.nbytes += values.nbytes
+            if self._listener:
+                self._listener(name, steps, values, dims)
         if dims:
             self._dims[name] = dims
 

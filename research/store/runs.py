@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import UserList
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -15,7 +16,9 @@ from research.store.records import WEIGHTS
 from research.store.trajectory import Trajectory
 
 if TYPE_CHECKING:
-    import xarray as xr  # It takes a second to import, so the methods that need it do that.
+    # They take a second to import, so the methods that need them do that.
+    import pandas as pd
+    import xarray as xr
 
 CHANCE_MARGIN = 0.02  # A loss within this share of that of guessing is no better than it.
 _IN_EVALUATION_MODE = ("test/", "surface/")
@@ -157,6 +160,26 @@ class Run:
             raise MissingRuns(str(unknown("saved parameter", name, self.weight_names)))
         return Trajectory(self.folder, WEIGHTS + name, self.member, self.step)
 
+    def params(self, step: int) -> dict[Any, Any]:
+        """The parameters at a saved step, as nested dicts of NumPy arrays.
+
+        The items of a list have their positions as keys. A run of format 1 or 2 also gives its
+        running statistics, since it did not tell them apart.
+        """
+        statistics = self.folder.manifest.get("statistics", [])
+        saved = {name: self.weights(name) for name in self.weight_names if name not in statistics}
+        steps = next(iter(saved.values())).steps.tolist() if saved else []
+        if step not in steps:
+            nearest = sorted(sorted(steps, key=lambda other: abs(other - step))[:2])
+            fix = f"Try {' or '.join(map(str, nearest))}." if steps else "It has saved none yet."
+            raise MissingRuns(f"Step {step} of {self.path.name} is not a saved step. {fix}")
+        tree: dict[Any, Any] = {}
+        for name, trajectory in saved.items():
+            *parents, leaf = (int(key) if key.isdecimal() else key for key in name.split("/"))
+            node = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)
+            node[leaf] = trajectory[steps.index(step)]
+        return tree
+
     @property
     def _diverged_at(self) -> int | None:
         return self.folder.manifest["diverged_at"][self.member]
@@ -200,6 +223,30 @@ class Runs(UserList[Run]):
     def varying(self) -> list[str]:
         """The config fields in which these runs differ."""
         return varying(run.config for run in self)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each run: the fields that vary, its seed, its status and its final values.
+
+        Each series with one number a step gives a column. A run that diverged has an infinite
+        "train/loss" and no other final value, and an unfinished run has none at all.
+        """
+        import pandas as pd
+
+        paths, rows = [path for path in self.varying() if path != "seed"], []
+        for run in self:
+            row: dict[str, Any] = {}
+            for path in paths:
+                if isinstance(value := run.config.get(path), Mapping):  # Such as model.options.
+                    row |= {f"{path}.{key}": inner for key, inner in value.items()}
+                else:
+                    row[path] = value
+            row |= {"seed": run.config.seed, "status": run.status}
+            tracks = run.folder.tracks(run.member)
+            for name in (name for name in run.series_names if not tracks[name]["dims"]):
+                column = f"final {name}" if name in (*paths, "seed", "status") else name
+                row[column] = run.final(name) if run.status == "finished" else math.nan
+            rows.append(row | ({"train/loss": math.inf} if run.status == "diverged" else {}))
+        return pd.DataFrame(rows)
 
     def series(self, name: str) -> "xr.DataArray":
         """One arm's series over (seed, step, ...), with NaN after a run has diverged."""

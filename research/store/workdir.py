@@ -13,6 +13,7 @@ from research.store.folder import MANIFEST, Folder, read_json, write_json
 from research.store.runs import Run, Runs
 
 LAUNCH = "launch.json"
+Directory = str | os.PathLike[str]
 
 
 class Launched(NamedTuple):
@@ -26,11 +27,17 @@ class Launched(NamedTuple):
     swept: list[str]  # The fields that --sweep varied.
 
 
-def load(workdir: str | os.PathLike[str], *, latest: bool = False) -> Runs:
-    """The runs in a work directory, or in one run folder. No series or weights are read yet.
+def load(workdir: Directory | Iterable[Directory], *, latest: bool = False) -> Runs:
+    """The runs in a work directory, in one run folder, or in a list of either.
 
-    Those of the last launch come first, in its order. `latest=True` leaves out all others.
+    No series or weights are read yet. In each directory, the runs of the last launch come first,
+    in its order. `latest=True` leaves out all others.
     """
+    if not isinstance(workdir, str | os.PathLike):
+        runs = [run for each in workdir for run in load(each, latest=latest)]
+        if not runs:
+            raise InputError("The list of directories is empty. Give the --workdir of a launch.")
+        return Runs({(run.path.resolve(), run.member): run for run in runs}.values())
     path = Path(workdir).expanduser()
     found = {folder.path.name: folder for folder in folders(path)}
     if not found:

@@ -22,6 +22,7 @@ from research.errors import InputError, explain, is_out_of_room
 from research.store import workdir as store
 from research.store.folder import MANIFEST, Folder, exclusive
 from research.store.runs import Runs
+from research.store.tracking import OnRecord, Tracker
 from research.store.writer import Writer
 from research.training.identity import computes_the_same, digests
 from research.training.plan import PlannedRun, Planner
@@ -44,6 +45,7 @@ class Job:
     path: Path  # Its folder.
     step: int = 0  # How far it has come.
     error: Exception | None = None  # What it raised.
+    tracker: Tracker = dataclasses.field(default_factory=Tracker)  # Follows it as it trains.
 
     def work(self, start: int, stop: int | None = None) -> float:
         """In multiplications. A step also has a fixed cost, which is all that a tiny net pays."""
@@ -186,7 +188,7 @@ class Sweep:
                 raise
 
     def _train(self, job: Job, folder: Folder, device: Any) -> None:
-        trainer = Trainer(job.configs, job.run.programs, self._mesh or device)
+        trainer = Trainer(job.configs, job.run.programs, self._mesh or device, job.tracker.add)
         _record_code(folder, job.run)
         if folder.manifest["checkpoint"]:
             trainer.restore(folder.manifest["step"], folder.restore(list(trainer.checkpoint())))
@@ -194,7 +196,10 @@ class Sweep:
         train = job.run.config.train
         every = train.cadence(train.checkpoint_every)
         devices = list(self._mesh.devices) if self._mesh else [device]
-        with contextlib.closing(Writer(folder, provenance(devices, trainer.step))) as writer:
+        with (
+            job.tracker.following(job.path, job.configs, folder.manifest["layers"], trainer.step),
+            contextlib.closing(Writer(folder, provenance(devices, trainer.step))) as writer,
+        ):
             for _ in trainer.chunks():
                 job.step = trainer.step
                 stopping = self.stopping.is_set()
@@ -217,7 +222,7 @@ def _open_or_create(job: Job) -> Folder:
     if (job.path / MANIFEST).exists() and (folder := Folder(job.path)).manifest["segments"]:
         return folder
     facts = {"data": job.run.facts._asdict(), "layers": list(job.run.task.layers)}
-    return Folder.create(job.path, job.configs, **facts)
+    return Folder.create(job.path, job.configs, statistics=list(job.run.task.shapes[1]), **facts)
 
 
 def _has_code_of(folder: Folder, run: PlannedRun) -> bool:
@@ -242,8 +247,12 @@ def run_sweep(
     data_dir: str | os.PathLike[str] | None = None,
     *,
     shard_batch: bool = False,
+    on_record: OnRecord | None = None,
 ) -> Runs:
-    """Trains whichever of `configs` the work directory lacks, and returns all their runs."""
+    """Trains whichever of `configs` the work directory lacks, and returns all their runs.
+
+    `on_record(config, step, values)` is given the numbers of each step while a run trains.
+    """
     check_run_count(len(configs))
     planned = Planner(data_dir).plan(configs)
     path = Path(workdir).expanduser()
@@ -252,6 +261,8 @@ def run_sweep(
         launched = store.Launched(path.name, None, sweep.add(planned), "custom", [], [])
         sweep.check_room()
         sweep.record([launched])
+        for job in sweep.jobs:
+            job.tracker.on_record = on_record
         sweep.train()
         for job in sweep.jobs:
             if job.error:

@@ -37,15 +37,20 @@ class Trainer:
       diverged_at: For each seed, the first step whose loss was not finite.
     """
 
-    def __init__(self, configs: Sequence[RunConfig], programs: Programs, where: Any) -> None:
-        """`where` is a device, or a mesh of devices that share each batch."""
+    def __init__(
+        self, configs: Sequence[RunConfig], programs: Programs, where: Any, listener: Any = None
+    ) -> None:
+        """`where` is a device, or a mesh of devices that share each batch.
+
+        `listener` is told of each record as it is taken.
+        """
         self.config, self.programs, task = configs[0], programs, programs.task
         mesh = where if isinstance(where, Mesh) else None
         self._placement = NamedSharding(mesh, PartitionSpec()) if mesh else where
         self.train, self.test = task.source.on(self._placement)
         self.step, self.done = 0, False
         self.diverged_at: list[int | None] = [None] * len(configs)
-        self._records = Records()
+        self._records, self._listener = Records(listener), listener
         self._unread: collections.deque[tuple[int, int, PyTree, State | None]] = collections.deque()
         self._feed: tuple[int, Feed] | None = None
         self._seeds = [config.seed for config in configs]
@@ -94,7 +99,7 @@ class Trainer:
     def collect(self) -> Records:
         """Everything measured since the last call."""
         self._read_metrics(leave=0)
-        records, self._records = self._records, Records()
+        records, self._records = self._records, Records(self._listener)
         return records
 
     def checkpoint(self) -> dict[str, Any]:
