@@ -1,6 +1,6 @@
 """dynamics-lab: why a neural network trains, or doesn't."""
 
-import importlib
+import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +38,11 @@ __all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module 'research' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"research.{_MODULE_OF[name]}"), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"research.{_MODULE_OF[name]}"), name)
+    if name.isidentifier() and importlib.util.find_spec(f"research.{name}"):
+        return importlib.import_module(f"research.{name}")
+    raise AttributeError(f"module 'research' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

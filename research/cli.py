@@ -96,7 +96,7 @@ def _run(given: flags.FlagValues) -> int:
     if given.analyze_only and not given.probe:  # This needs neither the runs' parts nor JAX.
         from research.launching import reporting
 
-        return reporting.analyze(workdir, overrides)
+        return reporting.analyze(workdir, overrides, files)
     chosen = [(study, overrides.apply(study.runs(given.scale))) for study in files]
 
     # The imports come as late as they can, so that a mistyped flag is reported at once.
@@ -111,7 +111,7 @@ def _run(given: flags.FlagValues) -> int:
         lookup("probe", name, ALL_PROBES)
     launcher = Launcher(workdir, given.data_dir, overrides)
     if given.analyze_only:
-        return launcher.probe_stored(given.probe)
+        return launcher.probe_stored(files, given.probe)
     if given.dry_run:
         return launcher.dry_run(chosen)
     return launcher.launch(chosen, given.scale, given.probe, given.shard_batch)

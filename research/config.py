@@ -29,7 +29,11 @@ class DataConfig(Section):
     # "unit" only maps bytes to [0, 1]; "standard" then standardizes each channel over the
     # training set, and "contrast" each example over its own values.
     scaling: Literal["unit", "standard", "contrast"] = "unit"
-    augment: bool = False  # Random flips, and crops after padding by 4 pixels.
+    augment: bool = False  # Random shifts by up to 4 pixels, and perhaps flips.
+    flip: bool | None = None  # None mirrors only the named sets of photographs and clothes.
+    # What your own arrays mean, where that is not evident.
+    targets: Literal["auto", "classes", "numbers"] = "auto"
+    inputs: Literal["auto", "images", "sequences"] = "auto"
     examples: int | None = None  # Train on the first so many only.
 
     def _check(self) -> None:
@@ -43,7 +47,7 @@ class ModelConfig(Section):
     section: ClassVar[str] = "model"
 
     name: str = ""  # Of a model of the user's own, which makes what it will of the other fields.
-    options: Mapping[str, int | float | bool | str] = field(default_factory=dict)  # For that one.
+    options: Mapping[str, Any] = field(default_factory=dict)  # For that one.
     # "vgg11", "vgg13", "vgg16", "vgg19", or channels by stage: each stage ends in a pooling.
     conv: tuple[int | tuple[int, ...], ...] | str = ()
     global_pool: bool = False  # The last stage pools over the whole map.
@@ -76,6 +80,8 @@ class OptimizerConfig(Section):
     name: str = "sgd"
     learning_rate: float = 0.1
     momentum: float = 0.9  # Of "momentum", and Adam's first moment.
+    b2: float = 0.999  # The decay of Adam's second moment.
+    eps: float = 1e-8  # Added to the root of that moment.
     schedule: str = "constant"
     drops: tuple[float, ...] = (0.5, 0.75)  # Shares of the run at which "step" divides by 10.
     warmup_steps: int = 0
@@ -83,8 +89,8 @@ class OptimizerConfig(Section):
     clip_norm: float | None = None
 
     def _check(self) -> None:
-        self.require("learning_rate weight_decay warmup_steps", lambda x: x >= 0, "0 or more")
-        self.require("momentum", lambda x: 0 <= x < 1, "at least 0 and below 1")
+        self.require("learning_rate weight_decay warmup_steps eps", lambda x: x >= 0, "0 or more")
+        self.require("momentum b2", lambda x: 0 <= x < 1, "at least 0 and below 1")
         self.require("drops", lambda shares: all(0 < x < 1 for x in shares), "between 0 and 1")
         self.require("clip_norm", lambda x: x > 0, "positive")
 

@@ -1,22 +1,44 @@
 """Optimizers and learning-rate schedules by name, from optax."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jaxtyping import Array, PyTree
 
 from research.config import OptimizerConfig
+from research.errors import InputError
 
-# Each gives the direction of the update; the rate and the weight decay are common to all.
+
+class Optimizer(NamedTuple):
+    """An entry of `OPTIMIZERS`. The learning rate and the weight decay are common to all.
+
+    Attributes:
+      direction: Gives the optax transformation that turns a gradient into the update's direction.
+      decoupled: Whether weight decay is added to that direction, as in AdamW. Otherwise it is
+        added to the gradient, as an L2 penalty is.
+    """
+
+    direction: Callable[[OptimizerConfig], optax.GradientTransformation]
+    decoupled: bool = False
+
+    def __call__(self, config: OptimizerConfig) -> optax.GradientTransformation:
+        """The direction for a config."""
+        return self.direction(config)
+
+
+def adam(config: OptimizerConfig) -> optax.GradientTransformation:
+    """The gradient's running mean over the root of its running square (Kingma and Ba, 2015)."""
+    return optax.scale_by_adam(config.momentum, config.b2, config.eps)
+
+
 OPTIMIZERS: dict[str, Callable[[OptimizerConfig], optax.GradientTransformation]] = {
-    "sgd": lambda config: optax.identity(),
-    "momentum": lambda config: optax.trace(config.momentum),
-    "adam": lambda config: optax.scale_by_adam(b1=config.momentum),
-    "adamw": lambda config: optax.scale_by_adam(b1=config.momentum),
+    "sgd": Optimizer(lambda config: optax.identity()),
+    "momentum": Optimizer(lambda config: optax.trace(config.momentum)),
+    "adam": Optimizer(adam),
+    "adamw": Optimizer(adam, decoupled=True),
 }
-DECOUPLED_DECAY = {"adamw"}
 
 
 def step_drops(config: OptimizerConfig, steps: int) -> optax.Schedule:
@@ -40,15 +62,24 @@ def rate_multiple(config: OptimizerConfig, steps: int, step: int | Array) -> Arr
     return jnp.asarray(ramp * SCHEDULES[config.schedule](config, steps)(step))
 
 
-def make_optimizer(config: OptimizerConfig, rate: Array | float) -> optax.GradientTransformation:
-    """`rate` may be traced, so that runs at different rates share a program."""
-    direction = [OPTIMIZERS[config.name](config)]
+def make_optimizer(
+    config: OptimizerConfig, rate: Array | float, kernels: Callable[[PyTree], PyTree]
+) -> optax.GradientTransformation:
+    """The whole update.
+
+    Args:
+      config: Names the optimizer, and holds its settings.
+      rate: It may be traced, so that runs at different rates share a program.
+      kernels: Given the parameters, it says which of them weight decay acts on.
+    """
+    entry = OPTIMIZERS[config.name]
+    direction = [entry(config)]
     if config.weight_decay:
-        decay = optax.add_decayed_weights(config.weight_decay, mask=_kernels)
-        direction.insert(1 if config.name in DECOUPLED_DECAY else 0, decay)
+        if not isinstance(entry, Optimizer):
+            raise InputError(
+                f"The optimizer {config.name!r} does not say how it takes weight decay. Register "
+                "Optimizer(function, decoupled=True) for AdamW's kind, or decoupled=False for L2."
+            )
+        direction.insert(entry.decoupled, optax.add_decayed_weights(config.weight_decay, kernels))
     clipping = [optax.clip_by_global_norm(config.clip_norm)] if config.clip_norm else []
     return optax.chain(*clipping, *direction, optax.scale_by_learning_rate(rate))
-
-
-def _kernels(params: optax.Params) -> optax.Params:
-    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)

@@ -54,6 +54,8 @@ def conform(value: Any, kind: Any, path: str) -> Any:
     """`value` as a `kind`, so that "1e3", 1000.0 and 1000 all define the same run."""
     if type(value) is kind and kind is not float:
         return value
+    if kind is Any:
+        return _as_given(value, path)
     origin, options = typing.get_origin(kind), typing.get_args(kind)
     if origin is Literal:
         if value not in options:
@@ -70,7 +72,7 @@ def conform(value: Any, kind: Any, path: str) -> Any:
     if kind is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
     if isinstance(value, str):
-        value = _literal(value)
+        value = literal(value)
     if origin is tuple:
         items = value if isinstance(value, list | tuple | range) else [value]
         return tuple(conform(item, options[0], path) for item in items)
@@ -87,11 +89,22 @@ def conform(value: Any, kind: Any, path: str) -> Any:
     raise InputError(f"{path} must be {expected}, but is {value!r}.")
 
 
-def _literal(text: str) -> Any:
+def _as_given(value: Any, path: str) -> Any:
+    """A value that keeps its own type, which must be one that the store can keep."""
+    if isinstance(value, list | tuple):
+        return tuple(_as_given(item, path) for item in value)
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(value, bool | int | float | str | os.PathLike | None) or value != value:
+        raise InputError(f"{path} must be a number, a name, none or a list, but is {value!r}.")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def literal(text: str) -> Any:
+    """The value that a flag's text stands for: a number, a list, true, false, none, or the text."""
     text = text.strip()
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
         return ast.literal_eval(text or "()")
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return text

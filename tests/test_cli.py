@@ -31,6 +31,8 @@ def runs(scale):
         ("--config=zeroinit", "Did you mean 'zero_init'"),
         ("--config=absent.py", "no file absent.py"),
         ("--config=mlp --set activation=rleu", "Did you mean 'relu'"),
+        ("--config=mlp --set model.layer_init.layer_9=he", "layer_1, layer_2, layer_3"),
+        ("--config=mlp --set precision=tensorfloat32", "only float32"),
         ("--scale=huge", "quick|small|paper"),
         ("--confg=mlp", "Did you mean: config"),
         ("--steps=3", "--set steps=VALUE"),
@@ -83,7 +85,23 @@ def test_list_and_dry_run_write_nothing(tmp_path, monkeypatch, capsys):
     assert main(["--list"]) == main(["--config=zero_init", "--dry_run"]) == 0
     out = capsys.readouterr().out
     assert "noisy_batch" in out and "39 runs to train" in out and "178,110" in out
+    assert main(["--config=mlp", "--set=precision=tensorfloat32", "--dry_run"]) == 0
     assert not list(tmp_path.iterdir())
+
+
+def test_a_config_file_that_has_moved_is_found_through_the_flag(
+    pictures, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    Path("data.npz").write_bytes(pictures.read_bytes())
+    Path("study.py").write_text(STUDY.replace("from slopes import SLOPE", "SLOPE = 1"))
+    assert main(["--config=study.py", "--workdir=w"]) == 0
+    Path("study.py").rename("renamed.py")
+    assert main(["--analyze_only", "--workdir=w"]) == 2
+    assert "Give --config its new path" in capsys.readouterr().err
+    assert main(["--config=renamed.py", "--analyze_only", "--workdir=w", "--probe=drift"]) == 0
+    assert main(["--analyze_only", "--workdir=w"]) == 0
+    assert "drift/l2" in research.load("w")[0].series_names
 
 
 def test_a_sweep_gives_a_report_and_a_second_launch_trains_nothing(pictures, tmp_path, capsys):

@@ -6,7 +6,7 @@ import pytest
 from research.config import RunConfig
 from research.errors import InputError
 from research.launching.studies import Overrides, built_in, open_studies
-from research.training.parts import check_names
+from research.registry import check_names
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,12 @@ from research.training.parts import check_names
         ("model.bias=false", "model.bias", False),
         ("probes.drift=0", "probes", {}),
         ("model.layer_init.layer_2=zeros", "model.layer_init", {"layer_2": "zeros"}),
+        ("model.options.gain=1.0", "model.options.gain", 1.0),
+        ("model.options.depth=2", "model.options.depth", 2),
+        ("model.options.version='1.10'", "model.options.version", "1.10"),
+        ("model.options.kind=post", "model.options.kind", "post"),
+        ("model.options.cap=None", "model.options.cap", None),
+        ("model.options.sizes=[1,2.0]", "model.options.sizes", (1, 2.0)),
     ],
 )
 def test_values_as_people_type_them(text, path, value):
@@ -42,7 +48,8 @@ def test_values_as_people_type_them(text, path, value):
         ("model.activation=ReLU", "Did you mean 'relu'"),
         ("model.conv=vgg12", "Unknown model.conv"),
         ("probes.drif=5", "Did you mean 'drift'"),
-        ("model.layer_init.layer_9=he", "layer_1, layer_2, layer_3"),
+        ("learning_rate={[1]}", "finite number"),
+        ("model.options.table={1: 2}", "a number, a name"),
         ("name=adam", "data.name or model.name or optimizer.name"),
         ("optimizer.learning_rate=-0.1", "must be 0 or more"),
         ("optimizer.learning_rate=0,1", "finite number"),
@@ -51,12 +58,38 @@ def test_values_as_people_type_them(text, path, value):
         ("model.hidden=a,b", "whole number"),
         ("model.hidden=0", "positive"),
         ("seed", "path=value"),
-        ("momentum=0.5", "optimizer.name=momentum"),
     ],
 )
 def test_bad_values_are_explained(text, message):
     with pytest.raises(InputError, match=message):
         check_names(*Overrides.parse([text], []).apply([RunConfig()]))
+
+
+@pytest.mark.parametrize("value", [1.0, 1, True, "1.10", "None", "true", None, (1, "2")], ids=repr)
+def test_an_option_from_python_stays_as_given(value):
+    config = RunConfig().set({"model.options.x": value})
+    stored = RunConfig.from_dict(json.loads(json.dumps(dataclasses.asdict(config))))
+    assert repr(config.model.options["x"]) == repr(stored.model.options["x"]) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("activation=[relu,tanh]", ["relu", "tanh"]),
+        ("activation=['relu', 'tanh']", ["relu", "tanh"]),
+        ("activation='relu,tanh'", ["relu", "tanh"]),
+        ("activation={relu,tanh}", ["relu", "tanh"]),
+        ("learning_rate=(0.1, 1e-2)", [0.1, 0.01]),
+        ("hidden=[[4],[4,4]]", [(4,), (4, 4)]),
+        ("hidden=[4,4]", [(4, 4)]),
+        ("model.conv=[vgg11,vgg16]", ["vgg11", "vgg16"]),
+        ("model.options.depth=[1,2]", [1, 2]),
+        ("model.options.version='1.10','1.1'", ["1.10", "1.1"]),
+    ],
+)
+def test_sweeps_as_people_type_them(text, values):
+    runs = Overrides.parse([], [text]).apply([RunConfig()])
+    assert [run.get(text.partition("=")[0]) for run in runs] == values
 
 
 def test_a_sweep_replaces_the_studys_axis_and_keeps_the_others():

@@ -105,3 +105,9 @@ def test_every_public_name_has_a_docstring():
     trees = {str(path): ast.parse(path.read_bytes()) for path in SOURCE}
     missing = [f"{file}: {name}" for file, tree in trees.items() for name in undocumented(tree)]
     assert not missing, "\n".join(missing)
+
+
+def test_a_subpackage_is_an_attribute_after_a_plain_import():
+    code = "import research; research.data.load, research.optimizers.OPTIMIZERS"
+    code += "; assert not hasattr(research, 'nothing')"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -6,6 +6,7 @@ from research.analysis import theorem  # noqa: F401 (It registers the probe norm
 
 import research
 from research.data.batches import batch_indices
+from research.losses import LOSSES
 from research.models.own import MODELS
 from research.training.plan import Planner
 
@@ -102,7 +103,7 @@ def test_an_own_model_swept_beside_a_built_in_one_replays(small, tmp_path):
 
 
 def test_options_reach_the_builder(base):
-    (run,) = Planner().plan([base.set({"model.name": "nnx", "model.options.depth": "2"})])
+    (run,) = Planner().plan([base.set({"model.name": "nnx", "model.options.depth": 2})])
     assert list(run.task.layers) == ["stem", "blocks/0", "blocks/1", "head"]
 
 
@@ -125,3 +126,89 @@ def test_mistakes_are_explained(fields, message, base):
 def test_the_theorems_probe_refuses_a_users_model(base, tmp_path):
     with pytest.raises(research.InputError, match="built-in"):
         research.run_sweep([base.set({"model.name": "nnx", "probes.norm_gradient": 1})], tmp_path)
+
+
+class ByAttribute(linen.Module):
+    is_training: bool = True
+
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(3)(linen.Dropout(0.5)(x.mean((1, 2)), not self.is_training))
+
+
+class ByFlag(nnx.Module):
+    def __init__(self, name, rngs):
+        self.head, self.rngs, self.name = nnx.Linear(3, 3, rngs=rngs), rngs, name
+        setattr(self, name, True)
+
+    def __call__(self, x):
+        noise = self.rngs.normal(x.shape) if getattr(self, self.name) else 0
+        return self.head((x + noise).mean((1, 2)))
+
+
+class Unforeseen(linen.Module):
+    layer: linen.Module
+
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(3)(self.layer(x.mean((1, 2))))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda _: ByAttribute(), lambda rngs: ByFlag("training", rngs), lambda r: ByFlag("train", r)],
+)
+def test_a_mode_that_is_kept_in_an_attribute_is_set(build, base):
+    MODELS["mine"] = lambda config, shape, outputs, rngs: build(rngs)
+    (run,) = Planner().plan([base.set({"model.name": "mine"})])
+    task, train = run.task, run.task.source.train
+    given = *task.init(0, train), task.source.batch(train, np.s_[:16])
+    for training, distinct in ((True, 2), (False, 1)):
+        losses = {task.loss(*given, jax.random.key(i), training)[0].item() for i in range(2)}
+        assert len(losses) == distinct
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda rngs: ByFlag("learning", rngs), "draws random numbers"),
+        (lambda _: Unforeseen(linen.Dropout(0.5, deterministic=False)), "draws random numbers"),
+        (lambda _: Unforeseen(linen.BatchNorm(False)), "the batch's statistics"),
+    ],
+)
+def test_a_model_that_stays_in_training_mode_is_not_evaluated_so(build, message, base):
+    MODELS["mine"] = lambda config, shape, outputs, rngs: build(rngs)
+    LOSSES["mine"] = lambda model, batch: model(batch[0]).var()
+    with pytest.raises(research.InputError, match=message):
+        Planner().plan([base.set({"model.name": "mine"})])
+    with pytest.warns(UserWarning, match=message):
+        Planner().plan([base.set({"model.name": "mine"}, loss="mine")])
+
+
+def test_weight_decay_acts_on_kernels_whatever_their_names(base, tmp_path):
+    def build(config, shape, outputs, rngs):
+        sizes = {
+            "table": (9, 3),
+            "place": (6, 5, 3),
+            "ws": (2, 3, 3),
+            "gammas": (2, 3),
+            "bs": (2, 3),
+        }
+        params = {name: rngs.normal(size) for name, size in sizes.items()}
+        params["attention"] = {"kernel": rngs.normal((3, 2, 2)), "bias": rngs.normal((2, 2))}
+
+        def apply(p, x):
+            def block(x, layer):
+                return layer[1] * jax.numpy.tanh(x @ layer[0]) + layer[2], None
+
+            x = p["table"][(8 * x[..., 0]).astype(int)] + p["place"]
+            return 0 * jax.lax.scan(block, x, (p["ws"], p["gammas"], p["bs"]))[0].mean((1, 2))
+
+        return params, apply
+
+    MODELS["mine"] = build
+    config = base.set({"model.name": "mine"}, weight_decay=0.5, steps=3)
+    (run,) = research.run_sweep([config], tmp_path)
+    for name in run.weight_names:
+        factor = 0.95**3 if name in ("ws", "attention/kernel") else 1
+        np.testing.assert_allclose(run.weights(name)[-1], factor * run.weights(name)[0], rtol=1e-5)

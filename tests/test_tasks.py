@@ -144,6 +144,7 @@ def test_a_probe_sees_the_number_the_batch_and_the_optimizers_state(tmp_path):
         (MODELS, MODELS[""], "labelled data"),
         (data.DATASETS, lambda _: data.from_examples((np.ones(3), np.ones(4))), "one row"),
         (data.DATASETS, lambda _: data.from_examples(np.array(["a", "b"])), "strings"),
+        (data.DATASETS, lambda _: data.from_examples(np.array([1, 2**40])), "32 bits"),
         (data.DATASETS, lambda _: data.from_function(lambda key: key), r"draw\(key, size\)"),
         (data.DATASETS, lambda _: data.from_function(lambda _, n: RNG.random(n)), "jax.random"),
     ],

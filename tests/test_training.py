@@ -1,13 +1,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from research.analysis import theorem  # noqa: F401 (It registers the probe norm_gradient.)
 
 import research
 from research.data.batches import augment, batch_indices, channel_statistics
 from research.measurements import PROBES, Probe
-from research.optimizers import rate_multiple
+from research.optimizers import OPTIMIZERS, Optimizer, rate_multiple
 from research.training.plan import Planner
 from research.training.sweep import Sweep
 from research.training.trainer import Trainer
@@ -93,8 +94,10 @@ def test_a_zero_update_on_a_noisy_net_has_no_drift(noisy, tmp_path):
     assert (run.series("drift/l2") == 0).all() and (run.series("drift/cosine") == 1).all()
 
 
-@pytest.mark.parametrize("name", ["sgd", "momentum", "adam", "adamw"])
+@pytest.mark.parametrize("name", ["sgd", "momentum", "adam", "adamw", "variant"])
 def test_training_matches_a_float64_loop(name, small, pictures, tmp_path):
+    OPTIMIZERS["variant"] = Optimizer(OPTIMIZERS["adam"], decoupled=True)
+    decoupled, b2, eps = name in ("adamw", "variant"), 0.9, 1e-3
     config = small.set(
         {"optimizer.name": name},
         hidden=(),
@@ -104,6 +107,8 @@ def test_training_matches_a_float64_loop(name, small, pictures, tmp_path):
         schedule="cosine",
         warmup_steps=4,
         weights_every=1,
+        b2=b2,
+        eps=eps,
     )
     (run,) = research.run_sweep([config], tmp_path)
     data = np.load(pictures)
@@ -117,21 +122,24 @@ def test_training_matches_a_float64_loop(name, small, pictures, tmp_path):
         assert run.series("train/loss").values[step] == pytest.approx(loss, rel=1e-3)
         g = x[rows].T @ (p - target) / 16
         decay = 0.1 * np.r_[w[:-1], np.zeros((1, 3))]
-        g = g * min(1, 1.5 / np.linalg.norm(g)) + (name != "adamw") * decay
+        g = g * min(1, 1.5 / np.linalg.norm(g)) + (not decoupled) * decay
         if name == "momentum":
             g = first = 0.9 * first + g
         elif name != "sgd":
-            first, second = 0.9 * first + 0.1 * g, 0.999 * second + 0.001 * g**2
-            g = (
-                first
-                / (1 - 0.9 ** (step + 1))
-                / (np.sqrt(second / (1 - 0.999 ** (step + 1))) + 1e-8)
-            )
+            first, second = 0.9 * first + 0.1 * g, b2 * second + (1 - b2) * g**2
+            g = first / (1 - 0.9 ** (step + 1)) / (np.sqrt(second / (1 - b2 ** (step + 1))) + eps)
         rate = 0.02 * min(1, (step + 1) / 4) * (1 + np.cos(np.pi * step / 20)) / 2
-        w = w - rate * (g + (name == "adamw") * decay)
+        w = w - rate * (g + decoupled * decay)
     np.testing.assert_allclose(run.weights("layer_1/kernel")[-1], w[:-1], atol=1e-4)
     guesses = (data["x_test"].reshape(30, -1) / 255 @ w[:-1] + w[-1]).argmax(1)
     assert run.final("test/accuracy") == pytest.approx((guesses == data["y_test"]).mean())
+
+
+def test_an_optimizer_that_does_not_say_how_it_decays_is_refused_with_decay(small):
+    OPTIMIZERS["bare"] = lambda config: optax.scale_by_adam()
+    Planner().plan([small.set({"optimizer.name": "bare"})])
+    with pytest.raises(research.InputError, match="decoupled=True"):
+        Planner().plan([small.set({"optimizer.name": "bare"}, weight_decay=0.1)])
 
 
 def test_a_narrow_net_on_many_examples_trains_like_a_float64_loop(tmp_path):
@@ -241,6 +249,6 @@ def test_channel_statistics():
 def test_augmentation_flips_and_shifts_by_up_to_four_pixels():
     images = np.zeros((2000, 12, 20, 1), np.float32)
     images[:, 5, 4] = 1
-    _, rows, columns, _ = np.nonzero(np.asarray(augment(images, jax.random.key(0))))
+    _, rows, columns, _ = np.nonzero(np.asarray(augment(images, jax.random.key(0), True)))
     assert len(rows) == 2000 and set(rows) == set(range(1, 10))
     assert set(columns) == {*range(9), *range(11, 20)}

@@ -21,13 +21,20 @@ def from_arrays(
     y_test: ArrayLike | None = None,
     *,
     name: str = "arrays",
-    regression: bool = False,
+    regression: bool | None = None,
+    images: bool | None = None,
     credit: str = "",
 ) -> Dataset:
-    """Check the arrays and bring them to `Dataset`'s form; equivalent forms give one digest.
+    """Checks the arrays, and brings them to `Dataset`'s form. Equivalent forms give one digest.
 
     Labels may be integers from any start, whole floats, a column, one-hot rows or strings.
     Images may be grey or colour, with the channel axis last, first or absent.
+
+    Args:
+      regression: Whether the targets are amounts, and not classes. If it is not stated here, the
+        run's loss or its `data.targets` decides.
+      images: Whether inputs with three or four axes are images. If it is not stated here, the
+        run's model or its `data.inputs` decides.
     """
     given = {"x_train": x_train, "y_train": y_train}
     if x_test is not None and y_test is not None:
@@ -40,10 +47,22 @@ def from_arrays(
     for key, array in arrays.items():
         _check_finite(key, array, "NaN or infinite values")
 
-    x, y = _split("train", arrays, regression)
+    stated = {"name": name, "regression": regression, "images": images, "credit": credit}
+    try:
+        parts = _read(arrays, bool(regression), images is not False)
+    except InputError:
+        if regression is not None or arrays["y_train"].dtype.kind in STRINGS:
+            raise
+        parts = _read(arrays, True, images is not False)
+    return Dataset(name, *parts, credit=credit, given=arrays | stated)
+
+
+def _read(arrays: dict[str, np.ndarray], regression: bool, images: bool) -> Any:
+    """The inputs and targets of both splits, and the number of classes."""
+    x, y = _split("train", arrays, regression, images)
     test_x = test_y = classes = None
     if "x_test" in arrays:
-        test_x, test_y = _split("test", arrays, regression)
+        test_x, test_y = _split("test", arrays, regression, images)
         _check_alike("x", x, test_x)
         if regression:
             _check_alike("y", y, test_y)
@@ -55,7 +74,7 @@ def from_arrays(
             raise InputError(f"Every label in y_train is {names[0]}. Give two classes or more.")
         y = _number("y_train", y, names)
         test_y = None if test_y is None else _number("y_test", test_y, names)
-    return Dataset(name, x, y, test_x, test_y, classes, credit)
+    return x, y, test_x, test_y, classes
 
 
 def from_examples(train: Any, test: Any = None, *, name: str = "examples") -> Dataset:
@@ -76,6 +95,11 @@ def from_examples(train: Any, test: Any = None, *, name: str = "examples") -> Da
         for array in split:
             if array.dtype.kind in "OSUT":
                 raise InputError("The examples hold strings or objects. Convert them to numbers.")
+            if (
+                array.dtype.kind in "iu"
+                and (array.astype(jax.numpy.result_type(array)) != array).any()
+            ):
+                raise InputError("The examples hold integers too large for 32 bits. Renumber them.")
     return Dataset(name, train, x_test=test)
 
 
@@ -94,7 +118,7 @@ def from_function(draw: Callable[..., Any], *, name: str = "generated") -> Datas
 
 
 def _split(
-    split: str, arrays: dict[str, np.ndarray], regression: bool
+    split: str, arrays: dict[str, np.ndarray], regression: bool, images: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     x_key, y_key = f"x_{split}", f"y_{split}"
     x, y = arrays[x_key], arrays[y_key]
@@ -104,7 +128,7 @@ def _split(
             "Their first axes must have the same length."
         )
     targets = _float32(y_key, y).reshape(len(y), -1) if regression else _labels(y_key, y)
-    return _inputs(x_key, x), targets
+    return _inputs(x_key, x) if images or x.ndim == 1 else _float32(x_key, x), targets
 
 
 def _array(key: str, values: ArrayLike) -> np.ndarray:

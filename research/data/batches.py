@@ -1,6 +1,7 @@
 """A batch is a function of the seed and the step, so arms pair up and runs resume exactly."""
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from research.data.dataset import Dataset
 from research.errors import InputError, check_call, customary
 
 CROP_PADDING = 4
+# In these sets a mirror image has the same class. In digits, letters and signs it has not.
+MIRRORED = ("cifar10", "cifar100", "fashion_mnist", "imagenette", "stl10")
 
 
 class Split(NamedTuple):
@@ -70,7 +73,10 @@ class Source:
         if y is None:
             return x
         x = scale_inputs(x, split, self.config.scaling)
-        return augment(x, key) if self.config.augment and key is not None else x, y
+        if not self.config.augment or key is None:
+            return x, y
+        is_mirrored = re.split("[/:@]", self.dataset.name)[0] in MIRRORED
+        return augment(x, key, is_mirrored if self.config.flip is None else self.config.flip), y
 
     def draw(self, key: Array, size: int, step: Any) -> PyTree:
         """A batch from the data set's own function."""
@@ -113,10 +119,10 @@ def scale_inputs(x: Array, split: Split, scaling: str) -> Array:
     return (x - split.mean) / split.std if scaling == "standard" else x
 
 
-def augment(images: Array, key: Array) -> Array:
-    """Flips each image at random, and shifts it by up to `CROP_PADDING` pixels each way."""
+def augment(images: Array, key: Array, flip: bool) -> Array:
+    """Shifts each image by up to `CROP_PADDING` pixels each way. With `flip`, half are mirrored."""
     flip_key, shift_key = jax.random.split(key)
-    flips = jax.random.bernoulli(flip_key, shape=(len(images), 1, 1, 1))
+    flips = flip & jax.random.bernoulli(flip_key, shape=(len(images), 1, 1, 1))
     corners = jax.random.randint(shift_key, (len(images), 2), 0, 2 * CROP_PADDING + 1)
     margin = (CROP_PADDING, CROP_PADDING)
     padded = jnp.pad(jnp.where(flips, images[:, :, ::-1], images), ((0, 0), margin, margin, (0, 0)))

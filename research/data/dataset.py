@@ -26,6 +26,7 @@ class Dataset:
       classes: The number of classes, or None if the targets are not labels.
       credit: Whom to cite for the data.
       draw: In place of all arrays, a function that makes each batch.
+      given: The arguments of `from_arrays`, so that a run can read them with another meaning.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Dataset:
     classes: int | None = None
     credit: str = ""
     draw: Callable[..., Any] | None = None
+    given: Any = field(default=None, repr=False)
 
     @cached_property
     def digest(self) -> str:

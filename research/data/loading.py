@@ -27,11 +27,11 @@ def load(
     name: str | os.PathLike[str],
     data_dir: str | os.PathLike[str] | None = None,
     *,
-    regression: bool = False,
+    regression: bool | None = False,
 ) -> Dataset:
     """The set called `name` in `DATASETS` or in tensorflow-datasets, or the .npz file at that path.
 
-    `regression` says how to read a file's targets; a named set knows what its own are.
+    `regression` says how to read a file's targets, and None leaves that open. A named set knows.
     """
     name = os.fspath(name)
     check_name(name)

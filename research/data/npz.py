@@ -19,7 +19,7 @@ SAVE_HINT = "Save it with np.savez(path, x_train=..., y_train=...)."
 DAMAGE = (BadZipFile, EOFError, RuntimeError, SyntaxError, TokenError, ValueError, zlib.error)
 
 
-def read_npz(path: Path, *, regression: bool = False) -> Dataset:
+def read_npz(path: Path, *, regression: bool | None = False) -> Dataset:
     """Reads `x_train`, `y_train` and, if it has them, `x_test` and `y_test`. It never unpickles."""
     try:
         arrays = _read_arrays(path)

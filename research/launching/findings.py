@@ -38,7 +38,8 @@ def store_findings(replay: Replay, brief: bool = False) -> None:
     def at(step: Step, tries_steps: bool = True) -> list[dict[str, str]]:
         # A run that converged has shown that its steps were not too large.
         rate = 0 if run.converged or not tries_steps else float(step.learning_rate)
-        optimizer = make_optimizer(run.config.optimizer, rate) if rate else None
+        kernels = replay.task.kernels
+        optimizer = make_optimizer(run.config.optimizer, rate, kernels) if rate else None
         batch = jax.tree.map(lambda x: x[:kept] if x.shape[:1] == (size,) else x, step.batch)
         return findings(step.loss, step.params, batch, step.layers, optimizer)
 

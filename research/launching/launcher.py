@@ -75,7 +75,7 @@ class Launcher:
                 ]
                 for (study, _), runs, entry in zip(studies, planned, entries, strict=True):
                     follow(sweep.jobs, study, runs, entry.runs)
-                sweep.check_room()
+                sweep.check()
                 plans.append(digest([(job.path.name, job.step) for job in sweep.jobs]))
             if len(set(plans)) > 1:
                 raise InputError(
@@ -103,11 +103,13 @@ class Launcher:
             return int(bool(errors + unprobed + unreported))
 
     @programs_on_disk()
-    def probe_stored(self, probes: list[str]) -> int:
+    def probe_stored(self, given: Sequence[StudyFile], probes: list[str]) -> int:
         """Probes the runs of the last launch, and draws its report again."""
         fixed = dict(self.overrides.fixed)
         options = {path: fixed.pop(path) for path in SURFACE_OPTIONS if path in fixed}
-        with reporting.reopened(self.workdir, replace(self.overrides, fixed=fixed)) as opened:
+        with reporting.reopened(
+            self.workdir, replace(self.overrides, fixed=fixed), given
+        ) as opened:
             errors = self._probe(opened, probes, options)
             return int(bool(errors + reporting.report(self.workdir, opened, errors)))
 

@@ -17,17 +17,25 @@ from research.store.folder import exclusive
 NO_OVERRIDES = Overrides({}, {})
 
 
-def analyze(workdir: Path, overrides: Overrides = NO_OVERRIDES, patience: float = 0) -> int:
+def analyze(
+    workdir: Path,
+    overrides: Overrides = NO_OVERRIDES,
+    given: Sequence[StudyFile] = (),
+    patience: float = 0,
+) -> int:
     """Draws the report again from the stored runs, and returns the exit status."""
-    with reopened(workdir, overrides, patience) as opened:
+    with reopened(workdir, overrides, given, patience) as opened:
         return int(bool(report(workdir, opened, [])))
 
 
 @contextlib.contextmanager
 def reopened(
-    workdir: Path, overrides: Overrides, patience: float = 0
+    workdir: Path, overrides: Overrides, given: Sequence[StudyFile], patience: float = 0
 ) -> Iterator[dict[str, StudyFile]]:
-    """Holds the work directory, and gives the studies of its last launch by name."""
+    """Holds the work directory, and gives the studies of its last launch by name.
+
+    `given` are those that --config names. One of them stands in for a file that has moved.
+    """
     entries = store.last_launch(workdir)
     if not entries:
         raise InputError(f"Nothing was launched into {workdir}. Run without --analyze_only first.")
@@ -37,7 +45,25 @@ def reopened(
             fix = "add --probe=surface" if is_option else "drop --analyze_only"
             raise InputError(f"The last launch into {workdir} had no {flag}. Drop it, or {fix}.")
     with exclusive(workdir, patience):
-        yield {entry.name: open_studies(entry.config)[0] for entry in entries if entry.config}
+        files = {e.name: _file_of(e, given, len(entries) == 1) for e in entries if e.config}
+        moved = [e._replace(config=files[e.name].reference) if e.config else e for e in entries]
+        if moved != entries:
+            store.record_launch(workdir, moved)
+        yield files
+
+
+def _file_of(entry: store.Launched, given: Sequence[StudyFile], is_alone: bool) -> StudyFile:
+    config = str(entry.config)
+    is_gone = config.endswith(".py") and not Path(config).is_file()
+    for file in given:
+        is_own = config.endswith(".py") and file.reference.endswith(".py")
+        if is_own and (file.name == entry.name or (is_gone and is_alone)):
+            return file
+    if is_gone:
+        raise InputError(
+            f"The last launch used {config}, which is gone. Give --config its new path."
+        )
+    return open_studies(config)[0]
 
 
 def report(workdir: Path, opened: Mapping[str, StudyFile], failures: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from research.config import RunConfig, Scale, check_run_count, full_path
 from research.errors import InputError, blamed_on, unknown
+from research.values import literal
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds both folders inside the package; a checkout has them beside it.
@@ -135,7 +137,8 @@ class Overrides:
         for path, values in (_assignment("--sweep", text) for text in sweeps):
             if path in fixed or path in swept:
                 raise InputError(f"{path} is given twice. Put all its values in one --sweep.")
-            swept[path] = _split(path, values)
+            is_quoted = re.fullmatch(r"'[^']*'|\"[^\"]*\"", values)  # As a whole, as on Windows.
+            swept[path] = _split(path, values[1:-1] if is_quoted else values)
         if seeds and "seed" in fixed | swept:
             raise InputError("--seeds already sets every run's seed. Drop --set or --sweep seed.")
         return cls(fixed, swept, seeds)
@@ -160,10 +163,10 @@ class Overrides:
         if not self.fixed and not self.swept:
             return _distinct(configs)
         first = {path: values[0] for path, values in self.swept.items()}
-        bases = _merged(config.set({**self.fixed, **first}) for config in configs)
+        bases = _merged(config.set(_typed(self.fixed | first)) for config in configs)
         check_run_count(len(bases) * math.prod(map(len, self.swept.values())))
         points = itertools.product(*self.swept.values())
-        grid = [dict(zip(self.swept, point, strict=True)) for point in points]
+        grid = [_typed(dict(zip(self.swept, point, strict=True))) for point in points]
         return _distinct(base.set(point) for base in bases for point in grid)
 
 
@@ -184,7 +187,15 @@ def _assignment(flag: str, text: str) -> tuple[str, str]:
     path, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"{flag} takes path=value, as in {flag} seed=1, but got {text!r}.")
-    return full_path(path.strip()), value.strip().strip("'\"")
+    return full_path(path.strip()), value.strip()
+
+
+def _typed(texts: dict[str, str]) -> dict[str, Any]:
+    """A field turns text into its own type. An option has none, so there quotes mean text."""
+    return {
+        path: literal(text) if path.startswith("model.options.") and text else text.strip("'\"")
+        for path, text in texts.items()
+    }
 
 
 def _split(path: str, text: str) -> list[str]:
@@ -196,7 +207,13 @@ def _split(path: str, text: str) -> list[str]:
             values.append("")
         else:
             values[-1] += character
-    values = [value.strip().strip("'\"") for value in values if value.strip()]
+    values = [value.strip() for value in values if value.strip()]
     if not values:
         raise InputError(f"--sweep {path}= has no values. List them with commas: a,b,c.")
+    if len(values) == 1 and text[0] + text[-1] in ("[]", "()", "{}"):
+        with contextlib.suppress(InputError):
+            is_list = not path.startswith("model.options.")
+            if is_list and isinstance(RunConfig().set({path: text}).get(path), tuple | dict):
+                return values
+        return _split(path, text[1:-1])  # The brackets are around all the values.
     return values

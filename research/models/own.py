@@ -35,6 +35,7 @@ def trainable(built: Any, key: Array, use: Callable[[Any, dict[str, Any]], Any])
     if isinstance(built, tuple) and len(built) == 2 and callable(built[1]):
         return Parts(built[0], {}, Partial(functools.partial(_function, built[1])))
     if isinstance(built, linen.Module):
+        built = built.clone(**_attributes(built, True))
         init = linen.init(lambda module: use(module, mode_keywords(module, True)), built)
         params, state, rebuild, _ = take_apart(linen.meta.unbox(jax.jit(init)(key)))
         return Parts(params, state, Partial(functools.partial(_linen, built, rebuild)))
@@ -48,9 +49,20 @@ def trainable(built: Any, key: Array, use: Callable[[Any, dict[str, Any]], Any])
 
 def mode_keywords(function: Any, training: bool, /, **offered: Any) -> dict[str, Any]:
     """Whichever of the customary arguments for the mode a function or a model takes."""
-    offered |= dict.fromkeys(("train", "training", "is_training"), training)
-    offered |= dict.fromkeys(("deterministic", "use_running_average"), not training)
-    return customary(function, **offered) if callable(function) else {}
+    return customary(function, **_flags(training), **offered) if callable(function) else {}
+
+
+def _flags(training: bool) -> dict[str, bool]:
+    """The customary names of an argument or an attribute that holds the mode, with their values."""
+    on = dict.fromkeys(("train", "training", "is_train", "is_training"), training)
+    off = ("deterministic", "use_running_average", "inference", "is_eval", "eval_mode")
+    return on | dict.fromkeys(off, not training)
+
+
+def _attributes(module: Any, training: bool) -> dict[str, bool]:
+    """Those of the flags that a module keeps as attributes."""
+    flags = _flags(training).items()
+    return {name: value for name, value in flags if isinstance(vars(module).get(name), bool)}
 
 
 def _function(apply: Any, params: PyTree, _: PyTree, key: Array, training: bool) -> Any:
@@ -61,7 +73,7 @@ def _function(apply: Any, params: PyTree, _: PyTree, key: Array, training: bool)
 def _linen(
     module: linen.Module, rebuild: Any, params: PyTree, state: PyTree, key: Array, training: bool
 ) -> Any:
-    variables = rebuild(params, state)
+    variables, module = rebuild(params, state), module.clone(**_attributes(module, training))
     # Linen draws from the "params" stream for any that it is not given.
     bound = module.bind(variables, rngs={"params": key}, mutable=[*variables.keys() - {"params"}])
     return bound, mode_keywords(module, training)
@@ -78,5 +90,10 @@ def _nnx(
 
     model = rebuild(params, state | {path: fresh(like) for path, like in streams.items()})
     if isinstance(model, nnx.Module):
-        model.train(noise_key=key) if training else model.eval(noise_key=None)
+        for _, module in nnx.iter_modules(model):
+            for name, value in _attributes(module, training).items():
+                setattr(module, name, value)
+            if hasattr(module, "noise_key"):
+                module.noise_key = key if training else None
+        (type(model).train if training else type(model).eval)(model)  # An attribute may hide these.
     return model, mode_keywords(model, training, rngs=rngs)

@@ -32,7 +32,9 @@ MANIFEST = "run.json"
 
 def identity(config: RunConfig, data_digest: str) -> str:
     """Equal for two runs exactly when they have the same config and data."""
-    text = json.dumps([config.flat(), data_digest], sort_keys=True)
+    # The digest already says how the data was read, whether that was stated or evident.
+    fields = config.flat() | {"data.targets": None, "data.inputs": None}
+    text = json.dumps([fields, data_digest], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -112,6 +112,15 @@ def find_sites(
     return _connected(graph, sites, contacts), Layout(layers, used, used - multiplied)
 
 
+def elementwise_leaves(graph: Graph, examples: Sequence[Any]) -> set[int]:
+    """The parameters that meet the data only as offsets, scales or tables, and never as kernels."""
+    found: dict[bool, set[int]] = {True: set(), False: set()}
+    for index, operands in _contacts(graph, _data(graph, examples)).items():
+        is_elementwise = graph.nodes[index].name in {"gather", "concatenate", *SUMS, *SCALINGS}
+        found[is_elementwise].update(*(weights.leaves for weights in operands.values()))
+    return found[True] - found[False]
+
+
 def _continues(site: Site, layer: str, weights: Weights) -> bool:
     """Whether these weights are a further bias or scale of the layer at `site`."""
     is_own = site.role.layer == layer and not site.role.weights.leaves & weights.leaves

@@ -24,7 +24,7 @@ from research.training.trainer import Trainer
 STRETCH = 5  # Steps that are taken again from a stored state. Training amplifies rounding.
 MAX_STRETCH = 200  # The same, where the loss was logged so rarely that it takes more to see one.
 ROUNDING = 2e-4  # Of a loss or a weight, as a share of its size.
-COARSE_ROUNDING = 0.02  # Of a probe or a count, which one unit's flip across a kink can move.
+COARSE_ROUNDING = 0.02  # Of TF32, and of a probe or a count, which one ReLU's flip can move.
 
 
 def digests(programs: Programs, probes: Iterable[str]) -> dict[str, str]:
@@ -83,7 +83,8 @@ def _agree(folder: Folder, tracks: dict[str, Track]) -> bool:
         stored = folder.open_track(name, "values").oindex[theirs].read().result().astype(float)
         again = values[ours].reshape(stored.shape).astype(float)
         if prefix in (WEIGHTS, OPTIMIZER) or name.endswith(("train/loss", "test/loss")):
-            allowed = ROUNDING * _size(stored)
+            is_float32 = folder.configs[0].train.precision == "float32"
+            allowed = (ROUNDING if is_float32 else COARSE_ROUNDING) * _size(stored)
             stored, again = (np.where(np.isfinite(x), x, 1e300) for x in (stored, again))
         else:  # A residual or a difference may be only the rounding of the probe's other results.
             others = [t.values.ravel() for key, t in tracks.items() if key.startswith(prefix)]

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from research import data
-from research.config import DataConfig, RunConfig, varying
+from research.config import RunConfig, varying
+from research.data import meaning
 from research.data.batches import Source
 from research.errors import InputError
 from research.losses import LOSSES, Criterion
@@ -87,7 +88,7 @@ class Planner:
 
     def __init__(self, data_dir: str | os.PathLike[str] | None = None) -> None:
         self._load = functools.cache(functools.partial(data.load, data_dir=data_dir))
-        self._source = functools.cache(Source)
+        self._reread, self._source = functools.cache(meaning.reread), functools.cache(Source)
         self._tasks: dict[Any, Task] = {}
         self._programs: dict[str, Programs] = {}
 
@@ -114,7 +115,7 @@ class Planner:
             check_names(arm)
             train = arm.train
             fields = (
-                self._data(arm.data, train.loss),
+                self._data(arm),
                 arm.model,
                 train.loss,
                 train.batch_size,
@@ -125,11 +126,11 @@ class Planner:
             self._programs[repr(arm)] = Programs(arm, self._tasks[repr(fields)])
         return PlannedRun(config, self._programs[repr(arm)])
 
-    def _data(self, config: DataConfig, loss: str) -> Source:
-        entry = LOSSES[loss]
-        takes_numbers = isinstance(entry, Criterion) and not entry.needs_classes
-        dataset = self._load(config.name, regression=takes_numbers and data.is_file(config.name))
-        return self._source(dataset, config)
+    def _data(self, config: RunConfig) -> Source:
+        dataset, entry = self._load(config.data.name, regression=None), LOSSES[config.train.loss]
+        needs_classes = entry.needs_classes if isinstance(entry, Criterion) else None
+        dataset = self._reread(dataset, **meaning.settle(dataset, config, needs_classes))
+        return self._source(dataset, config.data)
 
     def _check_it_matters(self, path: str, arms: list[RunConfig], swept: bool) -> None:
         """Compares arms that differ in this field alone, or else each arm with its default."""

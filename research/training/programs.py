@@ -38,7 +38,7 @@ class Programs:
 
     def __init__(self, config: RunConfig, task: Task) -> None:
         self.config, self.task = config, task
-        self.optimizer = make_optimizer(config.optimizer, 0.0)
+        self.optimizer = make_optimizer(config.optimizer, 0.0, task.kernels)
         params, statistics = task.shapes
         self.state = State(params, statistics, jax.eval_shape(self.optimizer.init, params))
         self._step = Settings(ANY_SEED, np.zeros(())), self.state, 0

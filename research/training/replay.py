@@ -58,6 +58,11 @@ class Replay(Sequence[Step]):
             )
         # A probe that training took need not be registered now.
         config = run.config.set(probes={n: k for n, k in run.config.probes.items() if n in PROBES})
+        if run.folder.manifest["format"] < 3:  # These could not state what their data means.
+            config = config.set(
+                targets="classes" if run.data.class_frequencies else "numbers",
+                inputs="images" if len(run.data.input_shape) == 3 else "auto",
+            )
         self.run, self._programs = run, planner.plan_one(config).programs
         self.task = self._programs.task
         self._check_code()

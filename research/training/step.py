@@ -80,7 +80,7 @@ def train_step(
     """The state after one update, and the loss and its metrics before it."""
     key = stream(settings.seed, NOISE, number)
     (loss, (metrics, statistics)), gradient = _value_and_grad(task.forward, *state[:2], batch, key)
-    optimizer = make_optimizer(config.optimizer, _rate(config, settings, number))
+    optimizer = make_optimizer(config.optimizer, _rate(config, settings, number), task.kernels)
     updates, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
     params = optax.apply_updates(state.params, updates)
     return State(params, statistics, optimizer_state), {"loss": loss, **metrics}

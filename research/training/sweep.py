@@ -79,8 +79,6 @@ class Sweep:
         """Queues whichever of `runs` are not done, and says where each is or will be stored."""
         arms: dict[Any, dict[str, PlannedRun]] = {}
         for run in runs:
-            if run.config.train.precision != "float32" and jax.default_backend() == "cpu":
-                raise InputError("A CPU has only float32. Leave train.precision at that.")
             stored = self._stored.get(run.identity, ())
             if run.identity not in self._places and not any(self._take_up(f, run) for f in stored):
                 arm = run.programs if run.task.is_tiny else run.identity
@@ -128,8 +126,11 @@ class Sweep:
         self.jobs.append(Job(first, [member.config for member in members], path))
         self._places |= {member.identity: (path.name, i) for i, member in enumerate(members)}
 
-    def check_room(self) -> None:
-        """Refuses jobs whose saved weights cannot fit on the disk."""
+    def check(self) -> None:
+        """Refuses jobs that this machine cannot train, or whose weights do not fit on its disk."""
+        precisions = {job.run.config.train.precision for job in self.jobs}
+        if precisions - {"float32"} and jax.default_backend() == "cpu":
+            raise InputError("A CPU has only float32. Leave train.precision at that.")
         # Equal units compress more than a hundredfold.
         jobs = [job for job in self.jobs if not job.run.stays_symmetric]
         needed, free = disk_bytes(jobs), shutil.disk_usage(self.workdir).free
@@ -259,7 +260,7 @@ def run_sweep(
     with exclusive(path):
         sweep = Sweep(path, shard_batch)
         launched = store.Launched(path.name, None, sweep.add(planned), "custom", [], [])
-        sweep.check_room()
+        sweep.check()
         sweep.record([launched])
         for job in sweep.jobs:
             job.tracker.on_record = on_record

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,13 +19,15 @@ from research.errors import InputError, blamed_on, check_call, customary
 from research.losses import LOSSES, Criterion, Loss
 from research.models.own import MODELS, mode_keywords, trainable
 from research.objective import Parts, scalar_loss, take_apart
-from research.tracing.graph import multiplications
+from research.tracing.graph import graph_of, multiplications
 from research.tracing.layers import layer_groups, leaf_paths
 from research.tracing.program import LOCAL, Program, run_once, trace
+from research.tracing.sites import elementwise_leaves
 
 INIT, NOISE, DATA, DIRECTIONS = range(4)  # The independent random streams of a seed.
 INIT_EXAMPLES = 256  # For initializers that are fitted to data.
 MAX_PARAMETERS = 2 * 10**9  # Arrays are indexed in 32 bits.
+NOT_KERNELS = ("bias", "scale", "embedding")  # Flax's names, whatever their shapes.
 ANY_SEED = np.uint32(0)  # It stands for every seed in a trace.
 
 _BUILD = (
@@ -80,7 +83,9 @@ class Task:
         self.multiplications = self.parameters
         try:
             self._read_forward_pass()
-        except InputError:
+            if model.name and source.test:
+                self._check_evaluation_mode()
+        except (InputError, Warning):
             raise
         except Exception:  # It is raised again when this run trains, and the others go on.
             pass
@@ -128,6 +133,25 @@ class Task:
         """`loss` in training mode, as a traced program."""
         return trace(self.loss, *self.shapes, self.example, jax.random.key(0))
 
+    def kernels(self, params: PyTree) -> PyTree:
+        """Shaped like the parameters, and true for those that weight decay acts on."""
+        return jax.tree.unflatten(jax.tree.structure(params), self._are_kernels)
+
+    @functools.cached_property
+    def _are_kernels(self) -> list[bool]:
+        (params, state), others = self.shapes, set()
+
+        def look(state: PyTree, batch: PyTree, key: Array) -> None:
+            graph = graph_of(lambda params: self.forward(params, state, batch, key)[0], params)
+            others.update(elementwise_leaves(graph, jax.tree.leaves(batch)))
+
+        jax.eval_shape(look, state, self.example, jax.random.key(0))
+        names = [path.rpartition("/")[2] for path in leaf_paths(params)]
+        return [
+            leaf.ndim > 1 and name not in NOT_KERNELS and (name == "kernel" or i not in others)
+            for i, (name, leaf) in enumerate(zip(names, jax.tree.leaves(params), strict=True))
+        ]
+
     @property
     def is_tiny(self) -> bool:
         """Whether a step's time goes on calling kernels, and not on arithmetic."""
@@ -169,6 +193,30 @@ class Task:
         self.multiplications = max(self.multiplications, multiplications(loss, params))
         paths, groups = leaf_paths(params), layer_groups(loss, params)
         self.layers = {name: [paths[leaf] for leaf in leaves] for name, leaves in groups.items()}
+
+    def _check_evaluation_mode(self) -> None:
+        """A model may keep its mode where a launch does not know to set it."""
+        faults = []
+
+        def loss(key: Array) -> Scalar:
+            params, state, batch = jax.tree.map(jnp.zeros_like, (*self.shapes, self.example))
+            model, mode = self._rebuild(params, state, key, False)
+            result = self._call_loss(model, mode, batch, jax.random.key(0), False)
+            after = take_apart(model).state if state else {}
+            if any(path.endswith("mean") and after[path] is not state[path] for path in state):
+                faults.append("normalizes by the batch's statistics")
+            return scalar_loss(result)
+
+        if graph_of(loss, jax.random.key(0)).result.learned:
+            faults.append("draws random numbers, as dropout does")
+        message = (
+            f"In evaluation, the model {self._model.name!r} still {' and '.join(faults)}. Give its "
+            "call an argument `train`, and use that for the mode."
+        )
+        if faults and self.criterion.by_example:
+            raise InputError(message)
+        if faults:  # With a loss of one's own, such as a VAE's, that may be meant.
+            warnings.warn(f"{message} Until then, its test series are noisy.", stacklevel=2)
 
 
 def _criterion(entry: Any, source: Source, batch_size: int) -> tuple[Loss, int | None]:

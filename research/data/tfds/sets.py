@@ -25,7 +25,7 @@ def read_tfds(text: str, name: Name, data_dir: Path) -> Dataset:
     """Loads the set that the user wrote as `text`, whose parts are `name`."""
     try:
         contents = _kept_or_decoded(prepared_folder(name, data_dir), name, data_dir / "decoded")
-        return from_arrays(**contents, name=text, regression=False)
+        return from_arrays(**contents, name=text, regression=False, images=True)
     except InputError as error:
         raise InputError(f"{text}: {error}") from error.__cause__
     except ImportError as error:
