@@ -10,6 +10,8 @@ from jaxtyping import Array, PyTree
 from research.config import OptimizerConfig
 from research.errors import InputError
 
+Direction = Callable[[OptimizerConfig], optax.GradientTransformation]
+
 
 class Optimizer(NamedTuple):
     """An entry of `OPTIMIZERS`. The learning rate and the weight decay are common to all.
@@ -20,11 +22,11 @@ class Optimizer(NamedTuple):
         added to the gradient, as an L2 penalty is.
     """
 
-    direction: Callable[[OptimizerConfig], optax.GradientTransformation]
+    direction: Direction
     decoupled: bool = False
 
     def __call__(self, config: OptimizerConfig) -> optax.GradientTransformation:
-        """The direction for a config."""
+        """The direction for a config, as an entry that is a plain function gives it."""
         return self.direction(config)
 
 
@@ -33,7 +35,7 @@ def adam(config: OptimizerConfig) -> optax.GradientTransformation:
     return optax.scale_by_adam(config.momentum, config.b2, config.eps)
 
 
-OPTIMIZERS: dict[str, Callable[[OptimizerConfig], optax.GradientTransformation]] = {
+OPTIMIZERS: dict[str, Optimizer | Direction] = {
     "sgd": Optimizer(lambda config: optax.identity()),
     "momentum": Optimizer(lambda config: optax.trace(config.momentum)),
     "adam": Optimizer(adam),

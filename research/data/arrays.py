@@ -57,7 +57,9 @@ def from_arrays(
     return Dataset(name, *parts, credit=credit, given=arrays | stated)
 
 
-def _read(arrays: dict[str, np.ndarray], regression: bool, images: bool) -> Any:
+def _read(
+    arrays: dict[str, np.ndarray], regression: bool, images: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | None, int | None]:
     """The inputs and targets of both splits, and the number of classes."""
     x, y = _split("train", arrays, regression, images)
     test_x = test_y = classes = None

@@ -4,6 +4,7 @@ import math
 import zlib
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
@@ -29,7 +30,7 @@ def read_npz(path: Path, *, regression: bool | None = False) -> Dataset:
         raise InputError(f"{path}: {error}") from None
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+def _read_arrays(path: Path) -> dict[str, Any]:
     try:
         with ZipFile(path) as archive:
             members = _members(archive)

@@ -59,7 +59,7 @@ def _flags(training: bool) -> dict[str, bool]:
     return on | dict.fromkeys(off, not training)
 
 
-def _attributes(module: Any, training: bool) -> dict[str, bool]:
+def _attributes(module: Any, training: bool) -> dict[str, Any]:
     """Those of the flags that a module keeps as attributes."""
     flags = _flags(training).items()
     return {name: value for name, value in flags if isinstance(vars(module).get(name), bool)}
