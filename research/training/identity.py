@@ -59,7 +59,8 @@ def _reproduces(folder: Folder, programs: Programs, probes: list[str]) -> bool:
     trainer = Trainer(configs, programs, jax.local_devices()[0])
     if set(folder.state_tracks) != set(trainer.names):
         return False
-    steps = folder.read_track(trainer.names[0], "steps")
+    steps, manifest = folder.read_track(trainer.names[0], "steps"), folder.manifest
+    stopped_at = manifest["step"] if manifest["checkpoint"] and not manifest["done"] else np.inf
     stretch = int(np.clip(configs[0].train.log_every + 1, STRETCH, MAX_STRETCH))
     for index in sorted({0, len(steps) // 2, max(len(steps) - 2, 0), len(steps) - 1}):
         if index:
@@ -67,11 +68,15 @@ def _reproduces(folder: Folder, programs: Programs, probes: list[str]) -> bool:
                 n: folder.open_track(n, "values")[index].read().result() for n in trainer.names
             }
             trainer.restore(int(steps[index]), saved)
-        for _ in trainer.chunks(until=trainer.step + stretch):
+        for _ in trainer.chunks(until=min(trainer.step + stretch, stopped_at)):
             pass
         if not _agree(folder, trainer.collect().tracks()):
             return False
-    return True
+    if trainer.step != stopped_at:
+        return True
+    # A run that was stopped early has few losses, and its checkpoint is the best witness.
+    again, saved = trainer.checkpoint(), folder.restore(trainer.names)
+    return all(_is_rounding(folder, saved[name], again[name]) for name in trainer.names)
 
 
 def _agree(folder: Folder, tracks: dict[str, Track]) -> bool:
@@ -80,20 +85,29 @@ def _agree(folder: Folder, tracks: dict[str, Track]) -> bool:
         if list(values.shape[2:]) != list(folder.manifest["tracks"][name]["shape"]):
             return False
         _, ours, theirs = np.intersect1d(steps, folder.read_track(name, "steps"), True, True)
-        stored = folder.open_track(name, "values").oindex[theirs].read().result().astype(float)
-        again = values[ours].reshape(stored.shape).astype(float)
+        stored = folder.open_track(name, "values").oindex[theirs].read().result()
         if prefix in (WEIGHTS, OPTIMIZER) or name.endswith(("train/loss", "test/loss")):
-            is_float32 = folder.configs[0].train.precision == "float32"
-            allowed = (ROUNDING if is_float32 else COARSE_ROUNDING) * _size(stored)
-            stored, again = (np.where(np.isfinite(x), x, 1e300) for x in (stored, again))
-        else:  # A residual or a difference may be only the rounding of the probe's other results.
-            others = [t.values.ravel() for key, t in tracks.items() if key.startswith(prefix)]
-            largest = max((_size(x) for x in others if x.dtype.kind == "f"), default=0)
-            allowed = COARSE_ROUNDING * _size(stored) + 1e-3 * largest
-        with np.errstate(invalid="ignore"):
-            if (np.abs(stored - again) > allowed + 1e-7).any():
+            if not _is_rounding(folder, stored, values[ours]):
                 return False
+            continue
+        # A residual or a difference may be only the rounding of the probe's other results.
+        others = [t.values.ravel() for key, t in tracks.items() if key.startswith(prefix)]
+        largest = max((_size(x) for x in others if x.dtype.kind == "f"), default=0)
+        stored = stored.astype(float)
+        with np.errstate(invalid="ignore"):
+            gap = np.abs(stored - values[ours].reshape(stored.shape))
+        if (gap > COARSE_ROUNDING * _size(stored) + 1e-3 * largest + 1e-7).any():
+            return False
     return True
+
+
+def _is_rounding(folder: Folder, stored: np.ndarray, again: Any) -> bool:
+    """Whether losses or weights differ by no more than rounding, and are finite alike."""
+    is_float32 = folder.configs[0].train.precision == "float32"
+    stored, again = np.array(stored, float), np.array(again, float).reshape(stored.shape)
+    allowed = (ROUNDING if is_float32 else COARSE_ROUNDING) * _size(stored)
+    stored, again = (np.where(np.isfinite(x), x, 1e300) for x in (stored, again))
+    return bool((np.abs(stored - again) <= allowed + 1e-7).all())
 
 
 def _size(values: np.ndarray) -> Any:
