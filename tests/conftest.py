@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from hypothesis import settings
+from research.analysis import theorem  # noqa: F401 (Its probe is registered once, for all tests.)
 
 from research.config import RunConfig
 from research.data import DATASETS

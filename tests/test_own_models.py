@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import pytest
 from flax import linen, nnx
-from research.analysis import theorem  # noqa: F401 (It registers the probe norm_gradient.)
 
 import research
 from research.data.batches import batch_indices

@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from research.analysis import theorem  # noqa: F401 (It registers the probe norm_gradient.)
 
 import research
 from research.data.batches import augment, batch_indices, channel_statistics
