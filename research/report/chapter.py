@@ -55,7 +55,7 @@ class Chapter:
     def answers(self) -> list[tuple[str, str]]:
         """The answer for each value of a swept field. Runs with no claims are summed up."""
         found = [(part.variant, part.answer) for part in self.results if part.answer]
-        return found or [("", overview(self.section.runs))]
+        return found or [("", overview(self.section.runs, self.arms))]
 
     @property
     def trust(self) -> str:

@@ -114,7 +114,7 @@ def _panel(ax: Axes, shown: Arms, view: View) -> None:
 
 def _left_out(runs: Runs, view: View) -> list[str]:
     """Such as the cosine of a gradient that is exactly 0, or a trial step that overflowed."""
-    sound = [run.series(view.series).values for run in runs if run.status != "diverged"]
+    sound = [run.arrays(view.series)[1] for run in runs if run.status != "diverged"]
     tests = {"NaN": np.isnan, "infinite": np.isinf}
     if "unit" in view.axes:
         del tests["NaN"]  # Units are padded with it.
@@ -160,9 +160,9 @@ def _by_layer_and_step(arm: Runs, view: View) -> pd.DataFrame:
     """Runs that diverged count only in an arm that has no other."""
     runs = [run for run in arm if run.status != "diverged"] or arm
     seeds = [view.mean(run, keep=("step", "layer")) for run in runs]
-    steps = np.unique(np.concatenate([seed["step"].values for seed in seeds]))
+    steps = np.unique(np.concatenate([own for own, _ in seeds]))
     steps = steps[np.unique(np.linspace(0, len(steps) - 1, MAX_COLUMNS).round().astype(int))]
-    stacked = [pd.DataFrame(x.values, x["step"].values).reindex(steps).to_numpy() for x in seeds]
+    stacked = [pd.DataFrame(values, own).reindex(steps).to_numpy() for own, values in seeds]
     _, median, _ = summarize(np.stack(stacked))
     return pd.DataFrame(median.T, arm[0].layers, steps)
 

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from research.report.evidence import number
-from research.report.grouping import arms, final_values, has_failed
+from research.report.grouping import final_values, has_failed
 from research.report.health import outcome
 from research.report.views import curve_name, headline_series
 from research.store.runs import Runs
 
 
-def overview(runs: Runs) -> str:
-    """Says how the runs ended, and how many of them failed or are unfinished."""
+def overview(runs: Runs, every: Mapping[str, Runs]) -> str:
+    """Says how the runs of `every` arm ended, and how many failed or are unfinished."""
     if not runs:
         return "No runs are stored."
-    every, names = arms(runs), headline_series(runs)
+    names = headline_series(runs)
     ending = (
         (_compared(every, names[0]) if len(every) > 1 else _alone(runs, names)) if names else ""
     )

@@ -20,7 +20,8 @@ from research.report.style import PALETTE, colours, note, shades
 from research.store.runs import Run, Runs, one_arm
 from research.store.thinning import MAX_POINTS, thin
 
-Measure = str | Callable[[Run], xr.DataArray]  # A series' name, or a run's curve over one axis.
+# A series' name, or a function that gives a run's curve over one axis.
+Measure = str | Callable[[Run], xr.DataArray | pd.Series]
 
 
 def line(ax: Axes, x: ArrayLike, y: ArrayLike, **style: Any) -> Line2D:
@@ -105,7 +106,11 @@ def bands(
     Labels say how many runs did not converge. Those that diverged stay out of the band: they are
     dotted, and may leave the panel.
     """
-    curve = (lambda run: run.series(measure)) if isinstance(measure, str) else measure
+
+    def curve(run: Run) -> pd.Series:
+        found = run.series(measure) if isinstance(measure, str) else measure(run)
+        return found if isinstance(found, pd.Series) else found.to_series()
+
     colour = colour or colours(arms)
     diverged = [(arm, run) for arm in arms for run in arms[arm] if run.status == "diverged"]
     for arm, runs in arms.items():
@@ -126,16 +131,15 @@ def bands(
         )
 
 
-def aligned(curves: list[xr.DataArray]) -> tuple[pd.Index, np.ndarray]:
+def aligned(curves: list[pd.Series]) -> tuple[pd.Index, np.ndarray]:
     """Returns every x, and (curve, x) values that are NaN where a curve has no such x."""
-    columns = [curve.to_series() for curve in curves]
-    table = pd.concat(columns, axis=1, sort=pd.api.types.is_numeric_dtype(columns[0].index))
+    table = pd.concat(curves, axis=1, sort=pd.api.types.is_numeric_dtype(curves[0].index))
     return table.index, table.to_numpy().T
 
 
-def _runaway(ax: Axes, curve: xr.DataArray, colour: str, alone: bool, **columns: Any) -> None:
-    x, y = curve[curve.dims[0]].to_numpy(), _finite(curve)
-    if curve.dims[0] != "step" or np.isnan(y).all():
+def _runaway(ax: Axes, curve: pd.Series, colour: str, alone: bool, **columns: Any) -> None:
+    x, y = curve.index.to_numpy(), _finite(curve)
+    if curve.index.name != "step" or np.isnan(y).all():
         return
     x, y = x[~np.isnan(y)], y[~np.isnan(y)]
     kept = thin(y)

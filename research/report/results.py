@@ -74,7 +74,7 @@ class _Unfinished(Run):
             f"The run {self.path.name} is unfinished, {at}. Launch again to finish it."
         )
 
-    final = series = weights = _refuse
+    arrays = final = series = weights = _refuse
 
 
 def finished_only(runs: Runs) -> Runs:

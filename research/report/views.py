@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-import xarray as xr
+import pandas as pd
 
 from research.report.grouping import axes_of, metrics, scalars
 from research.store.runs import Run, Runs
@@ -40,25 +40,23 @@ class View:
 
     def has_values(self, run: Run) -> bool:
         """Returns whether the run has this series, with any finite value in it."""
-        return self.applies_to(run) and bool(np.isfinite(run.series(self.series).values).any())
+        return self.applies_to(run) and bool(np.isfinite(run.arrays(self.series)[1]).any())
 
-    def mean(self, run: Run, keep: tuple[str, ...]) -> xr.DataArray:
-        """Returns the mean of the run's finite values over all other axes. Layers are numbered."""
-        series = run.series(self.series)
-        if series.ndim == 1:
-            return series
-        # In NumPy, since xarray's overhead is most of a large sweep's drawing.
-        values = series.values.astype(float)
-        finite = np.isfinite(values)
-        others = tuple(i for i, dim in enumerate(series.dims) if dim not in keep)
+    def mean(self, run: Run, keep: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the run's steps, and the mean of its finite values over all other axes."""
+        steps, values = run.arrays(self.series)
+        if not (others := tuple(i for i, axis in enumerate(self.axes) if axis not in keep)):
+            return steps, values.astype(float)
+        finite = np.isfinite(values := values.astype(float))
         with np.errstate(invalid="ignore"):
-            mean = values.sum(others, where=finite) / finite.sum(others)
-        numbers = np.arange(1, len(run.layers) + 1)
-        return xr.DataArray(mean, {x: numbers if x == "layer" else series[x].values for x in keep})
+            return steps, values.sum(others, where=finite) / finite.sum(others)
 
-    def __call__(self, run: Run) -> xr.DataArray:
-        """Returns the run's curve."""
-        return self.mean(run, keep=(self.axis,))
+    def __call__(self, run: Run) -> pd.Series:
+        """Returns the run's curve. Layers are numbered from 1."""
+        steps, mean = self.mean(run, keep=(self.axis,))
+        numbers = np.arange(len(mean))
+        known = {"step": steps, "layer": numbers + 1, "size": run.config.probe_options.step_sizes}
+        return pd.Series(mean, pd.Index(known.get(self.axis, numbers), name=self.axis))
 
 
 def headline_series(runs: Runs) -> list[str]:

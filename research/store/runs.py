@@ -114,7 +114,7 @@ class Run:
         Where the loss of guessing is not known, the run's own first loss takes its place.
         """
         baseline = self.data.chance_loss
-        baseline = float(self._read("train/loss")[1][0]) if baseline is None else baseline
+        baseline = float(self.arrays("train/loss")[1][0]) if baseline is None else baseline
         return self.final_loss < baseline - CHANCE_MARGIN * abs(baseline)
 
     @property
@@ -130,7 +130,7 @@ class Run:
 
     def final(self, name: str) -> float:
         """A scalar series' last value. Minibatch series are averaged over the last 5% of steps."""
-        steps, values = self._read(name)
+        steps, values = self.arrays(name)
         noisy = name.startswith("train/") and self._batch_size != self.data.examples
         if not len(steps):
             return math.nan
@@ -140,7 +140,7 @@ class Run:
         """A measured quantity over `step`. Step s is measured before update s is applied."""
         import xarray as xr
 
-        steps, values = self._read(name)
+        steps, values = self.arrays(name)
         dims = self.folder.tracks(self.member)[name]["dims"]
         known = {"layer": self.layers, "size": list(self.config.probe_options.step_sizes)}
         coords = {"step": steps, **{dim: known[dim] for dim in dims if dim in known}}
@@ -153,6 +153,15 @@ class Run:
         if name.startswith(_IN_EVALUATION_MODE):
             attrs["mode"] = "evaluation"
         return xr.DataArray(values, coords, ("step", *dims), name=name, attrs=attrs)
+
+    def arrays(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """A series' steps and values in NumPy, which is quicker than `series` for many runs."""
+        if name not in self.series_names:
+            raise MissingRuns(str(unknown("series", name, self.series_names)))
+        steps, values = self.folder.series(name, self.member)
+        kept = steps <= self.step
+        shape = self.folder.tracks(self.member)[name]["shape"]
+        return steps[kept], values[kept].reshape(-1, *shape)
 
     def weights(self, name: str) -> Trajectory:
         """A parameter such as "layer_1/kernel" at each saved step, unread until it is indexed."""
@@ -187,14 +196,6 @@ class Run:
     @property
     def _batch_size(self) -> int:
         return self.config.train.batch_size or self.data.examples
-
-    def _read(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        if name not in self.series_names:
-            raise MissingRuns(str(unknown("series", name, self.series_names)))
-        steps, values = self.folder.series(name, self.member)
-        kept = steps <= self.step
-        shape = self.folder.tracks(self.member)[name]["shape"]
-        return steps[kept], values[kept].reshape(-1, *shape)
 
 
 class Runs(UserList[Run]):
