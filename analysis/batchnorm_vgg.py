@@ -131,7 +131,8 @@ judged_beside(
     moments,
     claims.noise_moves_more,
     fair=DEEP_ENOUGH,
-    note="At the small scale, three seeds gave a median ratio of 3.5.",
+    note="At the small scale, three seeds gave a median ratio of 3.5, which passes. The noise has "
+    "the same size at every scale, so the ratio is lower in a plain net that moves more by itself.",
 )
 
 

@@ -194,7 +194,8 @@ def sigmoid_never_converges(runs: Runs) -> Evidence:
     threshold="Maxout's best cell beats every other activation's.",
     figure=accuracy,
     fair=FINAL_ACCURACY,
-    note="In one seed at the small scale, maxout trailed ELU by 21 points.",
+    note="In one seed at the small scale, maxout trailed ELU by 21 points. It diverged there "
+    "from every start but LSUV.",
 )
 def maxout_is_best(runs: Runs) -> Evidence:
     """Maxout is the best activation."""

@@ -188,7 +188,7 @@ def test_the_answer_follows_the_verdicts_and_their_numbers():
     study = Study("", "", headlines=tuple(headlines))
     evidence = {"a": above("", [1.234] * 6, 1), "b": inconclusive(""), "c": above("", [0] * 9, 1)}
     assert study.answer(evidence) == (
-        "A wins (1.2 in 6). C loses (0 in 9), and it is still open whether b wins."
+        "A wins (1.2 in 6). C loses (0.0 in 9), and it is still open whether b wins."
     )
     assert study.answer({"a": None}) == ""
     plain = Study("", "")

@@ -90,7 +90,8 @@ class Headline(NamedTuple):
         if not (self.numbers and evidence.checks):
             return clause
         check = evidence.checks[self.check]
-        estimate = number(float(f"{check.estimate:.2g}"))
+        rounded = float(f"{check.estimate:.2g}")
+        estimate = f"{rounded:#.2g}" if abs(rounded) < 10 else number(rounded)
         counts = {"passing": check.passing, "seeds": len(check.values)}
         return f"{clause} ({self.numbers.format(estimate=estimate, **counts)})"
 
