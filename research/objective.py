@@ -12,11 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
+from jax.extend.core import ClosedJaxpr
 from jaxtyping import PyTree, Scalar
 
 from research.cpu import without_rewrites
 from research.errors import InputError, check_call
-from research.tracing.program import Code, Program, trace
+from research.tracing.graph import from_jaxpr
+from research.tracing.lifting import lift_arrays, lift_graph
+from research.tracing.program import Code, trace
 
 _CALL = (
     "The loss is called as loss(model, batch) given batch=, and else as loss(model). For more "
@@ -42,10 +45,13 @@ class PureLoss:
     """Equal to another when both trace to the same program, so it can be a static argument."""
 
     code: Code
+    lifts: bool = True  # Whether 16-bit arithmetic is done in float32.
 
     def __call__(self, params: PyTree, batch: Inputs) -> Scalar:
         """The loss, for a batch of the shapes that it was traced for."""
-        return Program(self.code, batch.constants)(params, batch.examples, batch.state)
+        graph = from_jaxpr(ClosedJaxpr(self.code.jaxpr, batch.constants))
+        leaves = jax.tree.leaves((params, batch.examples, batch.state))
+        return lift_arrays(lift_graph(graph)(*leaves)[0]) if self.lifts else graph(*leaves)[0]
 
 
 class Objective(NamedTuple):
@@ -87,19 +93,19 @@ def split_batch(batch: Any) -> tuple[list[Any], BatchForm]:
     return examples, BatchForm(structure, rest)
 
 
-def pure(loss: Callable[..., Any], model: Any, batch: Any = None) -> Objective:
+def pure(loss: Callable[..., Any], model: Any, batch: Any = None, lift: bool = True) -> Objective:
     """`loss(model, batch)`, or `loss(model)` with no batch, as `result.loss(params, batch)`.
 
     The loss is traced at every call, so it never reads a stale global. Running statistics and
     random streams travel in the result's batch. Each evaluation therefore draws the same noise,
-    and never writes to `model`.
+    and never writes to `model`. With `lift`, 16-bit parameters and arithmetic become float32.
 
     >>> objective = pure(lambda m, x: m["w"] * x ** m["n"], {"w": 2.0, "n": 2}, 3.0)
     >>> objective.params, float(objective.loss({"w": 1.0}, objective.batch))
     ({'w': 2.0}, 9.0)
     """
     if isinstance(loss, PureLoss) and isinstance(batch, Inputs):
-        return Objective(loss, model, batch)
+        return Objective(loss, lift_arrays(model) if loss.lifts else model, batch)
     if not callable(loss) or isinstance(loss, nnx.Module | linen.Module):
         raise InputError(
             f"The first argument must be a function loss(model, batch), not {type(loss).__name__}."
@@ -119,7 +125,8 @@ def pure(loss: Callable[..., Any], model: Any, batch: Any = None) -> Objective:
         if _is_train_state(model):
             error.add_note(_WHOLE_STATE)
         raise
-    return Objective(PureLoss(program.code), params, Inputs(examples, state, program.constants))
+    inputs = Inputs(examples, state, program.constants)
+    return Objective(PureLoss(program.code, lift), lift_arrays(params) if lift else params, inputs)
 
 
 def take_apart(model: Any) -> Parts:
@@ -177,7 +184,7 @@ def parameters_of_other(model: Any, other: Any) -> PyTree:
                 f"The two models differ: {path!r} is {first} in one and {second} in the other. "
                 "Pass the same model at two steps."
             )
-    by_path = dict(zip(shapes[1], jax.tree.leaves(others), strict=True))
+    by_path = dict(zip(shapes[1], jax.tree.leaves(lift_arrays(others)), strict=True))
     return jax.tree.unflatten(jax.tree.structure(params), [by_path[path] for path in shapes[0]])
 
 

@@ -258,6 +258,12 @@ NESTINGS = {
     "grad": jax.grad(lambda x, k: jnp.sin(same(x, k)).sum()),
     "custom_jvp": doubled_tangent,
     "custom_vjp": doubled_cotangent,
+    "shard_map": jax.shard_map(
+        same,
+        mesh=jax.sharding.Mesh(jax.devices()[:1], ("data",)),
+        in_specs=(jax.P("data"), jax.P()),
+        out_specs=jax.P("data"),
+    ),
 }
 
 
@@ -332,3 +338,48 @@ def test_a_rewritten_function_takes_any_arguments():
     state = TrainState.create(apply_fn=None, params={"kernel": kernel}, tx=optax.adam(0.1))
     found = fast_convolutions(function)(state, x, mode="train", sizes=[2, None])
     assert_close(found, same(x, kernel))
+
+
+def kernel_of(kind, inputs, outputs, rng):
+    kernel = rng.normal(size=(3, 3, inputs, outputs)) / np.sqrt(9 * inputs)
+    if kind == "identity":
+        return np.pad(np.eye(inputs, outputs)[None, None], ((1, 1), (1, 1), (0, 0), (0, 0)))
+    return kernel * (rng.random(kernel.shape) < 0.02) if kind == "sparse" else kernel
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse", "identity"])
+@pytest.mark.parametrize(("side", "channels"), [(4, 8), (8, 40)])
+def test_exact_zeros_and_ties_give_the_users_own_gradient(side, channels, kind):
+    rng = np.random.default_rng(0)
+    x = np.zeros((side, side, 3, channels), np.float32)
+    x[0, 0, 0], x[:, :, 1] = rng.random(channels), rng.random(channels)  # A dot, and a flat image.
+    x[:, :, 2] = rng.integers(0, 2, (side, side, 1))
+    layers = [(kernel_of(kind, channels, channels, rng), np.zeros(channels)) for _ in range(2)]
+    layers = jax.tree.map(np.float32, layers)
+    weights = rng.normal(size=(side // 2, side // 2, 3, channels)).astype(np.float32)
+
+    def loss(layers, x):
+        for kernel, bias in layers:
+            x = jax.nn.relu(reference(x, kernel) + bias)
+        return (reference_pool(x) * weights).sum()
+
+    found, wanted = (jax.jit(jax.grad(f, (0, 1)))(layers, x) for f in (accelerate(loss), loss))
+    assert_close(found, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 8), (4, 4, 8), (8, 8, 40), (8, 8, 8), (8, 8, 2)], ids=str)
+def test_an_infinity_reaches_only_its_neighbours(shape):
+    x, kernel, _ = draw(*shape[:2], 2, shape[2], shape[2])
+    x[1, 1, 0, 0] = np.inf
+    np.testing.assert_allclose(convolve(x, kernel), reference(x, kernel), atol=1e-10)
+
+
+def test_pooling_has_jaxs_own_tangents_and_second_derivatives_at_ties():
+    rng = np.random.default_rng(0)
+    x, tangent = rng.integers(0, 2, (5, 6, 4, 3)).astype(float), rng.normal(size=(5, 6, 4, 3))
+
+    def derivatives(pool):
+        gradient = jax.grad(lambda x: jnp.exp(pool(x)).sum())
+        return [jax.jvp(f, (x,), (tangent,))[1] for f in (pool, gradient)]
+
+    assert_close(derivatives(max_pool), derivatives(reference_pool))

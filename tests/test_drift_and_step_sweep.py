@@ -1,8 +1,10 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen
+from flax import linen, nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -189,6 +191,17 @@ def test_linen_layers_are_in_call_order_even_under_jit():
     params = jax.eval_shape(model.init, jax.random.key(0), x)["params"]
     loss = jax.jit(lambda params: model.apply({"params": params}, x).sum())
     assert research.layer_names(loss, params) == [f"layers_{i}" for i in range(12)]
+
+
+@pytest.mark.parametrize("names", ["abc", "cba"])
+def test_a_tied_layer_is_listed_where_it_is_called(names):
+    model = nnx.Dict({name: nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for name in names})
+    model[names[2]].kernel = model[names[0]].kernel
+
+    def loss(model):
+        return functools.reduce(lambda x, name: model[name](x), names, jnp.ones((4, 2))).sum()
+
+    assert research.layer_names(loss, model) == list(names)
 
 
 def test_a_penalty_or_a_cast_that_comes_first_does_not_set_the_order():

@@ -14,7 +14,6 @@ import research
 from research.objective import parameters
 
 KEY = jax.random.key(0)
-TRACES = []
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -53,7 +52,6 @@ OPTIMIZER = optax.chain(optax.clip(1), optax.adamw(0.05))
 
 
 def loss_fn(model, batch):
-    TRACES.append(1)
     outputs = model(batch["x"])
     return batch["scale"] * jnp.square(outputs - 1).mean(), {"outputs": outputs}
 
@@ -135,7 +133,8 @@ def assert_right(found, old, new, batch):
     centres = found["surface"].loss[1, 1], found["line"].loss[4], found["plane"].path_loss[1]
     same([*centres, found["sweep"].loss[0]], [value] * 4)
     same(found["sweep"].loss[1], at(start - 0.1 * batch["scale"] * gradient)[0])
-    same(found["between"].loss[::8], [value, at(end)[0]])
+    statistics = nnx.merge_state(state, nnx.state(new, nnx.BatchStat))
+    same(found["between"].loss[::8], [value, dense(graph, params, statistics, batch["x"], end)[0]])
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-25])
@@ -162,17 +161,17 @@ def test_an_update_of_zero_has_no_drift_despite_dropout():
     assert np.ptp(found["between"].loss) == found["sweep"].gradient_change[0] == 0
 
 
-def test_twenty_steps_are_bit_equal_with_every_probe_on_and_nothing_compiles_twice():
+def test_twenty_steps_are_bit_equal_with_every_probe_on_and_nothing_compiles_twice(caplog):
     def train(probing):
-        model, costs = Tangled(nnx.Rngs(0)), []
+        model = Tangled(nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
         for step in range(20):
             batch, before = examples(step), nnx.clone(model)
             train_step(model, optimizer, batch["x"])
             if probing:
-                every_probe(model, before, batch)
-                costs.append(len(TRACES))
-        assert len(set(costs)) <= 1
+                with jax.log_compiles(step > 0):
+                    every_probe(model, before, batch)
+        assert not [record for record in caplog.records if "Compiling" in record.message]
         return nnx.state((model, optimizer))
 
     for a, b in zip(*(jax.tree.leaves(train(probing)) for probing in (True, False)), strict=True):

@@ -134,6 +134,24 @@ def test_a_stale_eigenvector_is_not_trusted(n):
     assert of_diagonal(values, start=stale).value == pytest.approx(1.05, rel=1e-3)
 
 
+@pytest.mark.parametrize("gap", [0.004, 0.02, 0.1])
+@pytest.mark.parametrize("how", ["cold", "warm", "lowest", "two"])
+def test_a_close_second_eigenvalue_is_never_taken_for_the_first(how, gap):
+    values = np.float32(np.r_[np.linspace(0, 0.3, 497), 0.6, 1 - gap, 1])
+    # The warm start is nearly the second eigenvector, as just after the two have crossed.
+    start = np.float32(np.r_[np.full(498, 1e-3), 1, 0]) if how == "warm" else None
+    eigenvalues = {"lowest": np.r_[2, -values], "two": np.r_[2, values]}.get(how, values)
+
+    def measure(key):
+        options = {"lowest": how == "lowest", "top_k": 1 + (how == "two"), "start": start}
+        found = of_diagonal(eigenvalues, key=key, **options)
+        return -found.lowest if how == "lowest" else found.top_values[-1], found.converged
+
+    found, converged = jax.lax.map(measure, jax.random.split(KEY, 300))
+    assert converged.all()
+    np.testing.assert_allclose(found, 1, rtol=1e-3)
+
+
 def test_a_start_inside_an_invariant_subspace_leaves_it():
     start = (np.arange(N) < N - 1).astype(np.float32)
     assert of_diagonal(np.r_[np.linspace(0, 1, N - 1), 2], start=start).value == pytest.approx(

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from research.errors import InputError
 from research.probes.surface import (
@@ -145,6 +146,21 @@ def test_interpolation_passes_through_both_checkpoints():
     np.testing.assert_array_equal(line.x, [-0.5, 0, 0.5, 1, 1.5])
     expected = [mlp(moved(params, (-x, params), (x, other)), batch) for x in line.x.tolist()]
     np.testing.assert_allclose(line.loss, expected, rtol=1e-5)
+
+
+def test_interpolation_ends_at_each_models_own_loss_in_evaluation_mode():
+    def loss(model, x):
+        return jnp.sin(model(x)).mean()
+
+    x, models = draw(0, x=(10, 40))["x"], []
+    for seed, variance in enumerate([4.0, 0.01]):
+        rngs = nnx.Rngs(seed)
+        norm = nnx.BatchNorm(3, use_running_average=True, rngs=rngs)
+        norm.mean[...], norm.var[...] = jnp.full(3, 0.1 * seed), jnp.full(3, variance)
+        models.append(nnx.Sequential(nnx.Linear(40, 3, rngs=rngs), norm))
+    line = interpolate_loss(loss, *models, batch=x, points=5, margin=0.5)
+    np.testing.assert_allclose(line.loss[1::2], [loss(model, x) for model in models], rtol=1e-4)
+    assert line.masked == 0
 
 
 def test_a_trajectory_matches_a_dense_pca():

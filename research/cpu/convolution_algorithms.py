@@ -5,6 +5,7 @@ Unless a function says otherwise, maps are (example, *position, channel), and ke
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,18 @@ def patches(x: Array, kernel: Array, sides: Sides, first_axis: int) -> Array:
     # Unless this is a product of plain matrices, XLA transposes the gradient of the output.
     y = x.reshape(-1, x.shape[-1]) @ kernel.reshape(x.shape[-1], -1)
     return y.reshape(*x.shape[:-1], -1)
+
+
+def product_by_tap(x: Array, kernel: Array) -> Array:
+    """3 x 3 and SAME, on maps of (height, width, example, channel). It multiplies no padding."""
+    height, width, _, channels = x.shape
+    x, terms = materialize(x), []
+    for i, j in itertools.product((-1, 0, 1), repeat=2):
+        read = x[max(i, 0) : height + min(i, 0), max(j, 0) : width + min(j, 0)]
+        y = read.reshape(-1, channels) @ kernel[1 + i, 1 + j]
+        place = tuple(Side(before=max(-shift, 0), after=max(shift, 0)) for shift in (i, j))
+        terms.append(_pad(y.reshape(*read.shape[:-1], kernel.shape[-1]), place, 0))
+    return materialize(functools.reduce(jnp.add, terms))
 
 
 def depthwise(x: Array, kernel: Array, sides: Sides) -> Array:

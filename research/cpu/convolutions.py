@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from research.cpu import convolution_algorithms as algorithms
 from research.cpu.convolution_algorithms import MAX_COPIES, Side, Sides
@@ -19,6 +20,7 @@ from research.tracing.rewriting import Function
 FEW_CHANNELS = 8  # With fewer input channels, one product over patches beats every other way.
 SMALL_MAP = 16  # Up to this many positions, XLA's own set-up costs more than the work.
 MAX_SLICES = 64  # Each slice of a map is compiled on its own.
+SAME_3X3 = (Side(before=1, after=1),) * 2
 
 
 def fast_convolution(node: Node) -> Function | None:
@@ -30,11 +32,14 @@ def fast_convolution(node: Node) -> Function | None:
     sides = tuple(Side(stride, *padding, *dilations) for stride, padding, *dilations in by_axis)
     groups = node.params["feature_group_count"], node.params["batch_group_count"]
     options = sides, groups, node.params["dimension_numbers"], node.outputs[0].dtype
-    return lambda x, kernel: [_convolve(x, kernel, *options)]
+    is_shared = any(value.sharding for value in node.inputs)
+    return lambda x, kernel: [_convolve(x, kernel, *options, is_shared)]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _convolve(x: Array, kernel: Array, sides: Sides, counts: Any, axes: Any, dtype: Any) -> Array:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
+def _convolve(
+    x: Array, kernel: Array, sides: Sides, counts: Any, axes: Any, dtype: Any, is_shared: bool
+) -> Array:
     """The sums are taken in at least float32, since Winograd's transforms need the digits."""
     (examples, channels, *positions), (outputs, inputs, *taps), result_axes = axes
     wide = jnp.result_type(x, dtype, jnp.float32)
@@ -42,6 +47,8 @@ def _convolve(x: Array, kernel: Array, sides: Sides, counts: Any, axes: Any, dty
     kernel = kernel.transpose(*taps, inputs, outputs).astype(wide)
     (feature_groups, batch_groups), groups = counts, math.prod(counts)
     dense = functools.partial(_dense, sides=sides, examples_first=result_axes[0] == 0)
+    if is_shared:  # The other ways join the examples or the channels to another axis.
+        dense = functools.partial(algorithms.canonical, sides=sides)
     if groups == 1:
         y = dense(x, kernel)
     elif feature_groups == x.shape[-1] > 1 and math.prod(kernel.shape[:-2]) <= MAX_SLICES:
@@ -67,9 +74,8 @@ def _dense(x: Array, kernel: Array, sides: Sides, examples_first: bool) -> Array
     # What Winograd saves grows with inputs x outputs, and its cost with their sum and the side.
     is_wide = inputs * outputs > (inputs + outputs) * (max(positions) + FEW_CHANNELS)
     suits_winograd = inputs >= FEW_CHANNELS and (is_wide or math.prod(positions) <= SMALL_MAP)
-    is_same_3x3 = taps == [3, 3] and sides == (Side(before=1, after=1),) * 2
-    if is_same_3x3 and suits_winograd and is_active("winograd"):
-        return positions_first(winograd)
+    if taps == [3, 3] and sides == SAME_3X3 and suits_winograd and is_active("winograd"):
+        return positions_first(_with_winograd_derivatives)
     results, window = algorithms.native.eval_shape(x, kernel, sides=sides).shape, math.prod(taps)
     # XLA has no fast kernel for a map, or for its gradient, that is smaller than the window.
     small = min(math.prod(positions), math.prod(results[1:-1])) <= max(SMALL_MAP, window)
@@ -83,3 +89,24 @@ def _dense(x: Array, kernel: Array, sides: Sides, examples_first: bool) -> Array
     if is_gapless and max(taps) <= MAX_COPIES:
         return positions_first(algorithms.long_rows, sides)
     return algorithms.canonical(x, kernel, sides)
+
+
+@jax.custom_jvp
+def _with_winograd_derivatives(x: Array, kernel: Array) -> Array:
+    """A 3 x 3 convolution whose value is a direct sum, and whose derivatives are Winograd's.
+
+    Winograd's rounding mixes neighbouring positions. In a value, it would turn exact zeros and ties
+    into noise, which then decides a ReLU or a pooling, and it would spread an infinity over the
+    map. A derivative only passes through linear steps, so its rounding stays rounding.
+    """
+    if math.prod(x.shape[:2]) <= SMALL_MAP:
+        return algorithms.product_by_tap(x, kernel)
+    return algorithms.long_rows(x, kernel, SAME_3X3)
+
+
+@functools.partial(_with_winograd_derivatives.defjvp, symbolic_zeros=True)
+def _winograd_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x, kernel), (dx, dkernel) = primals, tangents
+    pairs = [(dx, kernel), (x, dkernel)]
+    terms = [winograd(*pair) for pair in pairs if SymbolicZero not in map(type, pair)]
+    return _with_winograd_derivatives(x, kernel), functools.reduce(jnp.add, terms)

@@ -46,7 +46,8 @@ def _is_narrow(value: Value) -> bool:
 def _transposed(node: Node) -> Function | None:
     """Transposes narrow inputs, and the result back. XLA cancels the pairs between nodes."""
     # A sharding names the axes, so it cannot be applied to the transpose.
-    if not any(map(_is_narrow, [*node.inputs, *node.outputs])) or "sharding_" in node.name:
+    names_axes = "sharding_" in node.name or node.params.get("out_sharding") is not None
+    if names_axes or not any(map(_is_narrow, [*node.inputs, *node.outputs])):
         return None
     if node.name in ELEMENTWISE:
         return lambda *inputs: [node.apply(*map(jnp.transpose, inputs))[0].T]

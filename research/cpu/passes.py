@@ -35,8 +35,20 @@ def _fast_form(node: Node) -> Function | None:
         if (form := rule(node)) and is_active(name):
             values = *node.inputs, *node.outputs
             if all(all(v.shape) and jnp.issubdtype(v.dtype, jnp.floating) for v in values):
-                return form
+                return _on_mesh(form, node.outputs[0].sharding)
     return None
+
+
+def _on_mesh(form: Function, sharding: Any) -> Function:
+    """On an explicit mesh, the compiler is left to choose the shardings inside a fast form."""
+    if not (sharding and sharding.mesh.explicit_axes):
+        return form
+
+    def call(*inputs: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return jax.sharding.auto_axes(form, out_sharding=[sharding])(*inputs)
+
+    return call
 
 
 def fast_convolutions(function: Function) -> Function:

@@ -4,18 +4,35 @@ Called eagerly, each loop runs in Python around compiled pieces, which lets a la
 the host. Under `jax.jit` the same calls become `lax` loops.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
+from research.cpu import accelerate
 from research.errors import InputError
 from research.objective import Inputs, pure
-from research.probes.common import Loss, Model
+from research.probes.common import Loss, Model, bind, norm
+from research.probes.vectors import flatten, random_like, unflatten
+from research.tracing.graph import Node, explicit_sharding
+from research.tracing.rewriting import rewrite
 
 State = TypeVar("State")
+
+SAME_LOSS = 2e-5  # Two sums of the same terms differ by less than this share of their size.
+
+
+class BatchSize(int):
+    """A chunk size that defines the loss, as its mean over training batches of this size.
+
+    Examples may then interact within a chunk, as they do in a training step.
+    """
 
 
 class Chunks:
@@ -26,30 +43,106 @@ class Chunks:
     """
 
     def __init__(self, loss: Loss, model: Model, batch: Any, size: int | None) -> None:
-        self.count = 1 if size is None else _count_examples(batch)
-        self.size = self.count if size is None else min(size, self.count)
-        if self.size < 1:
+        if size is not None and size < 1:
             raise InputError(f"chunk_size must be at least 1, not {size}.")
-        self.is_whole = self.size == self.count
-        self.loss, self.params, self.batch = pure(loss, model, batch)
-        # A traced loss fits one shape, and the last chunk may be shorter than the others.
-        sizes = set() if self.is_whole else {self.size, self.count % self.size} - {0}
-        self._traced = {size: pure(loss, model, _rows(batch, 0, size)) for size in sizes}
+        count = 1 if size is None else _count_examples(batch)
+        self.loss, params, self.batch = pure(loss, model, batch)
+        arrays = [x for x in self.batch.examples if isinstance(x, jax.Array) and x.ndim]
+        self.params = _beside(params, arrays)
+        # Each device gives its share of every chunk, so that no example has to move.
+        devices = max([1, *(jax.typeof(x).sharding.mesh.size for x in arrays)])
+        self._shards = math.gcd(count, devices)
+        self._count = count // self._shards
+        self._size = max((size or 1) // self._shards, 1)
+        self.is_whole = self._size >= self._count
+        # A traced loss fits only one shape.
+        self._traced = functools.cache(
+            lambda size: pure(loss, model, _rows(batch, 0, size, self._shards))
+        )
+        if not self.is_whole and not isinstance(size, BatchSize):
+            self._check_that_it_is_a_mean()
 
-    def mean(self, function: Callable[..., Array], *args: Any) -> Array:
+    def mean(self, function: Callable[..., Any], *args: Any, size: int | None = None) -> Any:
         """`function(loss, batch, *args)`, for a function that is linear in the loss."""
         if self.is_whole:
             return function(self.loss, self.batch, *args)
 
-        def share(start: Any, size: int) -> Array:
-            loss, _, batch = self._traced[size]
-            chunk = batch._replace(examples=_rows(self.batch.examples, start, size))
-            return function(loss, chunk, *args) * (size / self.count)
+        def share(start: Any, size: int) -> Any:
+            loss, _, batch = self._traced(size)
+            chunk = batch._replace(examples=_rows(self.batch.examples, start, size, self._shards))
+            return function(loss, chunk, *args) * (size / self._count)
 
         # The odd-sized chunk starts the sum, which leaves one shape for the loop.
-        full, size = (self.count - 1) // self.size, self.size
-        last = share(full * size, self.count - full * size)
-        return fori_loop(full, lambda i, total: total + share(i * size, size), last)
+        step = size or self._size
+        self._traced(step)  # What is traced inside a loop could not be kept beyond it.
+        full = (self._count - 1) // step
+        last = share(full * step, self._count - full * step)
+        return fori_loop(full, lambda i, total: total + share(i * step, step), last)
+
+    def _check_that_it_is_a_mean(self) -> None:
+        """A mean over separate examples is the same however the batch is cut."""
+        sizes = self._size, 2 * self._size // 3 or 2
+        nearby = _nearby(lax.stop_gradient(self.params))
+        (first, scale), (second, _) = (self.mean(_values, nearby, size=size) for size in sizes)
+        differs = (jnp.abs(first - second) > SAME_LOSS * scale).any()
+        if is_traced(differs):
+            # The parameters then wait for the answer, so that the compiler keeps the question.
+            passed = jax.pure_callback(_refuse, differs, differs, vmap_method="sequential")
+            self.params = jax.tree.map(lambda x: jnp.where(passed, jnp.nan, x), self.params)
+        else:
+            _refuse(differs)
+
+
+def _beside(params: PyTree, examples: list[Any]) -> PyTree:
+    """Parameters that are on no mesh are copied to that of the examples, where results will be."""
+    meshes = [x.sharding.mesh for x in examples if not is_traced(x) and explicit_sharding(x)]
+
+    def place(x: Array) -> Array:
+        is_loose = meshes and not is_traced(x) and not explicit_sharding(x)
+        return jax.device_put(x, jax.NamedSharding(meshes[0], jax.P())) if is_loose else x
+
+    return jax.tree.map(place, params)
+
+
+@jax.jit
+def _nearby(params: PyTree) -> list[PyTree]:
+    """Two random points. At `params` itself, a layer of zeros could hide all that comes before."""
+
+    def move(x: Array, noise: Array, sign: int) -> Array:
+        return x + sign * noise * (0.1 * norm(x) / max(x.size, 1) ** 0.5 + 0.03)
+
+    noise = flatten(params)
+    noise = unflatten(random_like(jax.random.normal, jax.random.key(0), noise), params)
+    return [jax.tree.map(functools.partial(move, sign=sign), params, noise) for sign in (1, -1)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _values(loss: Loss, batch: Inputs, points: list[PyTree]) -> Array:
+    """The loss at each point, and its size. Dropout is fixed, since its mask follows the shape."""
+
+    def at(params: PyTree, share: float) -> Array:
+        def fixed_draws(node: Node) -> Any:
+            if node.name == "random_bits":
+                word = int(share * jnp.iinfo(node.outputs[0].dtype).max)
+                return lambda key: [jnp.full_like(bits, word) for bits in node.apply(key)]
+            return node.apply if node.name == "while" else None  # It may wait for a lucky draw.
+
+        return accelerate(rewrite(bind(loss, batch), fixed_draws))(params)
+
+    # Whichever way a mask compares its draws, one of the two keeps every unit.
+    values = jnp.stack([at(points[0], 0.01), at(points[1], 0.99)])
+    return jnp.stack([values, jnp.abs(values)])
+
+
+def _refuse(differs: Any) -> Any:
+    if differs:
+        raise InputError(
+            "chunk_size would change this loss, which is not a mean over separate examples. Either "
+            "the examples interact, as through BatchNorm in training mode, or the loss is a sum, a "
+            "masked mean or a function of a mean. Put the model in evaluation mode and return a "
+            "plain mean, or leave chunk_size out."
+        )
+    return differs
 
 
 def _count_examples(batch: Any) -> int:
@@ -65,13 +158,21 @@ def _count_examples(batch: Any) -> int:
     return counts.pop()
 
 
-def _rows(batch: Any, start: Any, size: int) -> Any:
+def _rows(batch: Any, start: Any, size: int, shards: int) -> Any:
+    """These rows of each of the batch's equal parts."""
+
     def cut(x: Any) -> Any:
-        if is_traced(start):
-            return lax.dynamic_slice_in_dim(x, start, size)
+        if is_traced(start) or isinstance(x, jax.Array) or shards > 1:
+            return _rows_on_device(x, start, size, shards)
         return x[start : start + size]
 
     return jax.tree.map(lambda leaf: cut(leaf) if np.ndim(leaf) else leaf, batch)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _rows_on_device(x: Array, start: Any, size: int, shards: int) -> Array:
+    parts = x.reshape(shards, len(x) // shards, *x.shape[1:])
+    return lax.dynamic_slice_in_dim(parts, start, size, 1).reshape(shards * size, *x.shape[1:])
 
 
 def fori_loop(count: int, body: Callable[[Any, State], State], state: State) -> State:

@@ -72,7 +72,7 @@ def map_alike(function: Callable[..., PyTree], calls: Sequence[Sequence[PyTree]]
     alike: dict[Any, list[int]] = {}
     for i, arguments in enumerate(calls):
         leaves, structure = jax.tree.flatten(arguments)
-        alike.setdefault((structure, *((x.shape, x.dtype) for x in leaves)), []).append(i)
+        alike.setdefault((structure, *map(jax.typeof, leaves)), []).append(i)
     results = [
         jax.vmap(function)(*jax.tree.map(lambda *x: jnp.stack(x), *(calls[i] for i in group)))
         for group in alike.values()

@@ -2,9 +2,13 @@
 
 This is band Lanczos with thick restarts. Starting from k vectors finds an eigenvalue that is
 repeated k times, as those of a net with identical units are. Restarting bounds the memory.
+
+A small residual shows that an estimate is close to an eigenvalue, but not that it is close to the
+largest. So the search also goes on until a larger one could hardly have stayed hidden.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,16 +18,21 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
 
 from research.probes.chunks import while_loop
 from research.probes.common import norm
+from research.probes.vectors import Vector, orthonormal_rows, orthonormalize, random_like, unit
 
-Vector = Float[Array, " n"]
 Product = Callable[[Vector], Vector]
+
+# The chance of missing an eigenvalue that lies just one tolerance beyond the estimate. It falls at
+# least in proportion to the distance.
+RISK = 1e-3
+WARM_NOISE = 0.1  # The length of the random vector that is added to a unit guess.
 
 
 class Eigenpairs(NamedTuple):
     """The largest eigenvalues in falling order, then the lowest if it was asked for."""
 
     values: Float[Array, " wanted"]
-    vectors: Float[Array, "wanted n"]  # Each has length 1.
+    vectors: Vector  # A stack of unit vectors.
     residuals: Float[Array, " wanted"]  # |H v - value v| for each pair.
     converged: Bool[Array, ""]  # Whether all of them met the tolerance.
     iterations: Int[Array, ""]  # How many products were taken.
@@ -44,59 +53,57 @@ class Search(NamedTuple):
 class _Krylov(NamedTuple):
     """Orthonormal rows V, of which `size` have been multiplied and `top_k` more are waiting."""
 
-    basis: Float[Array, "rows n"]
+    basis: Vector
     projection: Float[Array, "rows rows"]  # V H V^T, in the first `size` columns.
     size: Int[Array, ""]
     iterations: Int[Array, ""]
     key: PRNGKeyArray
+    log_gain: Float[Array, "2"]  # At the top and the bottom of the spectrum. See `_is_extreme`.
 
 
 def extreme_eigenpairs(
-    multiply: Product, start: Vector, key: Array, plan: Search, tolerance: float, budget: int
+    multiply: Product, guess: Vector, key: Array, plan: Search, tolerance: float, budget: int
 ) -> Eigenpairs:
-    """Multiplies until |H v - value v| <= tolerance |value| for every wanted pair.
+    """Multiplies until every wanted eigenvalue is known to within `tolerance` of its size.
 
-    It takes at most `budget` products. An all-zero `start` is replaced by a random one.
+    It takes at most `budget` products. A `guess` at the top eigenvector may be all zeros.
     """
     krylov = while_loop(
         lambda krylov: _unfinished(plan, krylov, tolerance, budget),
-        lambda krylov: _extend(plan, krylov, multiply(krylov.basis[krylov.size])),
-        _begin(plan, start, key),
+        lambda krylov: _extend(plan, krylov, multiply(_next_vector(krylov))),
+        _begin(plan, guess, key),
     )
-    pairs = _assess(plan, krylov, tolerance)
-    return pairs._replace(vectors=pairs.vectors @ krylov.basis)
-
-
-@jax.jit
-def unit(vector: Vector) -> Vector:
-    """`vector` at length 1, or all zeros if it has no direction."""
-    length = norm(vector)
-    return jnp.where((length > 0) & jnp.isfinite(length), vector / length, 0)
+    return _finish(plan, krylov, tolerance)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _begin(plan: Search, start: Vector, key: PRNGKeyArray) -> _Krylov:
-    rows, zero = plan.capacity(len(start)) + plan.top_k, jnp.zeros((), int)
-    keys = jax.random.split(key, 1 + plan.top_k)
+def _begin(plan: Search, guess: Vector, key: PRNGKeyArray) -> _Krylov:
+    rows, zero = plan.capacity(guess.size) + plan.top_k, jnp.zeros((), int)
+    keys = jax.random.split(key, 3)
+    # Several eigenvalues need as many random vectors, which leaves no place for a guess.
+    guess = unit(guess).only_if(plan.top_k == 1)
+    start = guess + unit(random_like(jax.random.normal, keys[0], guess)) * WARM_NOISE
+    basis = orthonormal_rows(start.zero_rows(rows).with_rows(0, start), plan.top_k, keys[1])
+    log_overlap = jnp.log(WARM_NOISE / norm(start) / math.sqrt(guess.size))
+    projection = jnp.zeros((rows, rows), guess.dtype)
+    return _Krylov(basis, projection, zero, zero, keys[2], jnp.stack([log_overlap] * 2))
 
-    def add_row(row: Array, basis: Array) -> Array:
-        guess = jnp.where(row == 0, start, 0)
-        return basis.at[row].set(_orthonormalize(guess, basis, row, keys[row])[0])
 
-    basis = jax.lax.fori_loop(0, plan.top_k, add_row, jnp.zeros((rows, len(start)), start.dtype))
-    return _Krylov(basis, jnp.zeros((rows, rows), start.dtype), zero, zero, keys[-1])
+@jax.jit
+def _next_vector(krylov: _Krylov) -> Vector:
+    return krylov.basis[krylov.size]
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _extend(plan: Search, krylov: _Krylov, product: Vector) -> _Krylov:
-    basis, projection, size, iterations, key = krylov
+    basis, projection, size, iterations, key, log_gain = krylov
     key, draw = jax.random.split(key)
     row = size + plan.top_k
-    vector, column = _orthonormalize(product, basis, row, draw)
-    krylov = _Krylov(
-        basis.at[row].set(vector), projection.at[:, size].set(column), size + 1, iterations + 1, key
-    )
-    if (capacity := plan.capacity(len(vector))) == len(vector):
+    vector, column = orthonormalize(product, basis, row, draw)
+    basis, projection = basis.with_rows(row, vector), projection.at[:, size].set(column)
+    log_gain -= jnp.log(column[row])
+    krylov = _Krylov(basis, projection, size + 1, iterations + 1, key, log_gain)
+    if (capacity := plan.capacity(vector.size)) == vector.size:
         return krylov
     # This runs at most once. Unlike `lax.cond`, it does not copy the basis when it has no work.
     return jax.lax.while_loop(
@@ -104,38 +111,8 @@ def _extend(plan: Search, krylov: _Krylov, product: Vector) -> _Krylov:
     )
 
 
-def _orthonormalize(
-    vector: Vector, basis: Array, count: Array, key: PRNGKeyArray
-) -> tuple[Vector, Array]:
-    """A new row for `basis[:count]`, and the coordinates of `vector` once that is appended."""
-
-    def subtract(row: Array, carry: tuple[Vector, Array]) -> tuple[Vector, Array]:
-        rest, coordinates = carry
-        overlap = basis[row] @ rest
-        return rest - overlap * basis[row], coordinates.at[row].add(overlap)
-
-    def remainder(vector: Vector) -> tuple[Vector, Array]:
-        # A second pass removes the first one's rounding. If that was most of it, nothing is left.
-        none = jnp.zeros(len(basis), basis.dtype)
-        once, coordinates = jax.lax.fori_loop(0, count, subtract, (vector, none))
-        twice, coordinates = jax.lax.fori_loop(0, count, subtract, (once, coordinates))
-        length = norm(twice)
-        new = (length > norm(once) / 2) & (count < len(vector))
-        coordinates = coordinates.at[count].set(jnp.where(new, length, 0))
-        return jnp.where(new, twice / length, 0), coordinates
-
-    row, coordinates = remainder(vector)
-    # At a breakdown the rows span an invariant subspace, and the search goes on outside it.
-    row = jax.lax.cond(
-        coordinates[count] > 0,
-        lambda: row,
-        lambda: remainder(jax.random.normal(key, vector.shape, vector.dtype))[0],
-    )
-    return row, coordinates
-
-
-def _ritz_pairs(krylov: _Krylov, top: int, bottom: int) -> tuple[Array, Array]:
-    """The best estimates at both ends of the spectrum: values, and rows of basis coordinates."""
+def _ritz_pairs(krylov: _Krylov) -> tuple[Array, Array]:
+    """The `size` estimates in falling order, then padding: values, and rows of coordinates."""
     rows = len(krylov.projection)
     used = jnp.arange(rows) < krylov.size
     scale = jnp.maximum(norm(krylov.projection), jnp.finfo(krylov.projection.dtype).tiny)
@@ -143,38 +120,68 @@ def _ritz_pairs(krylov: _Krylov, top: int, bottom: int) -> tuple[Array, Array]:
     padding = -2 * jnp.eye(rows, dtype=scale.dtype)
     matrix = jnp.where(used[:, None] & used, krylov.projection / scale, padding)
     values, vectors = jnp.linalg.eigh(matrix)
-    chosen = jnp.concatenate([rows - 1 - jnp.arange(top), rows - krylov.size + jnp.arange(bottom)])
-    return scale * values[chosen], vectors.T[chosen]
+    return scale * values[::-1], vectors.T[::-1]
 
 
 def _restart(plan: Search, krylov: _Krylov) -> _Krylov:
     """Shrinks a full basis to its best estimates and the rows that are waiting."""
+    values, vectors = (x[: -plan.top_k] for x in _ritz_pairs(krylov))
     top, bottom = 4 + 2 * plan.top_k, 2 + 4 * plan.lowest
-    _, best = _ritz_pairs(krylov, top, bottom)
-    waiting = jnp.eye(len(krylov.basis), dtype=best.dtype)[-plan.top_k :]
+    best = jnp.concatenate([vectors[:top], vectors[-bottom:]])
+    waiting = jnp.eye(len(krylov.projection), dtype=best.dtype)[-plan.top_k :]
     keep = jnp.concatenate([best, waiting])
     projection = keep @ krylov.projection @ best.T
+    ends, dropped = jnp.stack([values[0], values[-1]]), values[top:-bottom]
     return krylov._replace(
-        basis=krylov.basis.at[: len(keep)].set(keep @ krylov.basis),
+        basis=krylov.basis.with_rows(0, keep @ krylov.basis),
         projection=jnp.zeros_like(krylov.projection).at[: len(keep), : len(best)].set(projection),
         size=jnp.full_like(krylov.size, len(best)),
+        log_gain=krylov.log_gain + jnp.log(jnp.abs(ends[:, None] - dropped[None])).sum(1),
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _assess(plan: Search, krylov: _Krylov, tolerance: float) -> Eigenpairs:
-    """The wanted pairs so far, with their vectors in the basis's coordinates."""
-    values, vectors = _ritz_pairs(krylov, plan.top_k, int(plan.lowest))
-    waiting = jnp.arange(len(krylov.projection)) >= krylov.size
-    residuals = jax.vmap(norm)(jnp.where(waiting, vectors @ krylov.projection.T, 0))
+def _assess(plan: Search, krylov: _Krylov, tolerance: float) -> tuple[Array, ...]:
+    """The wanted values, their coordinates and residuals, and whether the search may end."""
+    estimates, vectors = _ritz_pairs(krylov)
+    wanted = jnp.array([*range(plan.top_k), *[krylov.size - 1] * plan.lowest])
+    values, vectors = estimates[wanted], vectors[wanted]
+    waiting = jnp.arange(len(estimates)) >= krylov.size
+    residuals = jax.vmap(norm)(jnp.where(waiting[None], vectors @ krylov.projection.T, 0))
     rounding = 4 * jnp.finfo(values.dtype).eps * norm(krylov.projection)
-    small = residuals <= jnp.maximum(tolerance * jnp.abs(values), rounding)
-    # If nearly all eigenvalues are equal, any random vector looks converged at first.
-    explored = krylov.iterations >= min(krylov.basis.shape[1], 3 * plan.top_k)
-    return Eigenpairs(values, vectors, residuals, small.all() & explored, krylov.iterations)
+    margins = jnp.maximum(tolerance * jnp.abs(values), rounding)
+    if plan.top_k == 1:
+        beyond = values + margins * jnp.array([1, -1][: len(values)], values.dtype)
+        sure = _is_extreme(krylov, estimates, beyond)
+    else:
+        # The bound is for one start vector. Here, a hidden eigenvalue would show in a residual.
+        # If nearly all eigenvalues are equal, any random vector looks converged at first.
+        explored = krylov.iterations >= min(krylov.basis[0].size, 3 * plan.top_k)
+        sure = explored & (residuals <= jnp.maximum(10 * RISK * margins, rounding))
+    return values, vectors, residuals, (sure & (residuals <= margins)).all()
+
+
+def _is_extreme(krylov: _Krylov, estimates: Array, beyond: Array) -> Array:
+    """Whether an eigenvalue at `beyond` or further out would have been found by now.
+
+    The waiting row is p(H) start. The polynomial p has a root at each estimate, those dropped at
+    restarts included, and is divided by the length of each step. That row has length 1, so the
+    start's overlap with an eigenvector whose value is t is at most 1 / |p(t)|. A random start
+    rarely overlaps so little. `log_gain` holds the logarithm of its usual overlap, times all the
+    factors of p apart from those of the present estimates.
+    """
+    used = jnp.arange(len(estimates)) < krylov.size
+    factors = jnp.log(jnp.abs(beyond[:, None] - estimates[None])).sum(1, where=used[None])
+    # A step of length 0 has exhausted the start, and makes the gain infinite or NaN.
+    return ~(krylov.log_gain[: len(beyond)] + factors < -math.log(RISK))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _unfinished(plan: Search, krylov: _Krylov, tolerance: float, budget: int) -> Scalar:
     can_go_on = (krylov.iterations < budget) & jnp.isfinite(krylov.projection).all()
-    return (krylov.size < plan.top_k) | (can_go_on & ~_assess(plan, krylov, tolerance).converged)
+    return (krylov.size < plan.top_k) | (can_go_on & ~_assess(plan, krylov, tolerance)[-1])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _finish(plan: Search, krylov: _Krylov, tolerance: float) -> Eigenpairs:
+    values, coordinates, residuals, converged = _assess(plan, krylov, tolerance)
+    return Eigenpairs(values, coordinates @ krylov.basis, residuals, converged, krylov.iterations)

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from research.errors import InputError
 from research.objective import Inputs
 from research.probes.chunks import Chunks
-from research.probes.common import Loss, Model, bind, bind_fast, norm, widen
-from research.probes.lanczos import Product, Search, Vector, extreme_eigenpairs, unit
+from research.probes.common import Loss, Model, bind, bind_fast
+from research.probes.lanczos import Product, Search, extreme_eigenpairs
+from research.probes.vectors import Vector, flatten, placed_like, unflatten
 from research.tracing.layers import Layers, layer_groups
 from research.tracing.program import full_precision
 
@@ -46,7 +46,7 @@ def sharpness(
     start: PyTree | None = None,
     key: PRNGKeyArray | None = None,
     tolerance: float = 1e-3,
-    max_iterations: int = 200,
+    max_iterations: int = 500,
     top_k: int = 1,
     lowest: bool = False,
     by_layer: bool = False,
@@ -65,9 +65,10 @@ def sharpness(
 
     Args:
       chunk_size: Examples to take at a time. The loss must be a mean over examples.
-      start: An earlier result's `vector`, to save iterations. All-zero or non-finite is ignored.
+      start: An earlier result's `vector`, which makes the first estimates better. It is ignored if
+        it is all zeros or not finite, or if `top_k` is above 1.
       key: Draws the random start. By default it is the same at every call.
-      tolerance: Stop once each residual is at most this share of its eigenvalue.
+      tolerance: Stop once each eigenvalue is known to within this share of its size.
       top_k: How many of the largest eigenvalues to find, counting repeats.
       lowest: Also find the most negative eigenvalue.
       by_layer: Also give each layer's share of the eigenvector. Stating `layers` implies it.
@@ -82,14 +83,12 @@ def sharpness(
             "start must be shaped like the parameters, as an earlier result's vector is."
         )
     key = jax.random.key(0) if key is None else key
+    guess = flatten(params).only_if(False)
+    if start is not None:
+        guess = guess.map(placed_like, flatten(start))
     with full_precision():
-        multiply = hessian_product(chunks)
-        guess, checks = jnp.zeros_like(flatten(params)), 0
-        if start is not None:
-            guess, checks = unit(flatten(start).astype(guess.dtype)), 1
-            guess = _warm_start(guess, multiply(guess), key, tolerance)
-        budget = max_iterations - checks
-        pairs = extreme_eigenpairs(multiply, guess, key, Search(top_k, lowest), tolerance, budget)
+        multiply, plan = hessian_product(chunks), Search(top_k, lowest)
+        pairs = extreme_eigenpairs(multiply, guess, key, plan, tolerance, max_iterations)
     vector, shares = unflatten(pairs.vectors[0], params), None
     if by_layer or layers is not None:
         squares = jnp.stack([jnp.square(leaf).sum() for leaf in jax.tree.leaves(vector)])
@@ -99,26 +98,13 @@ def sharpness(
         value=pairs.values[0],
         residual=pairs.residuals[0],
         converged=pairs.converged,
-        iterations=pairs.iterations + checks,
+        iterations=pairs.iterations,
         vector=vector,
         top_values=pairs.values[:top_k],
         top_vectors=jax.vmap(unflatten, (0, None))(pairs.vectors[:top_k], params),
         lowest=pairs.values[-1] if lowest else None,
         layer_shares=shares,
     )
-
-
-@jax.jit
-def _warm_start(guess: Vector, product: Vector, key: PRNGKeyArray, tolerance: float) -> Vector:
-    """Where to start from, given a unit `guess` and its product; zero for a cold start.
-
-    Lanczos never leaves an invariant subspace. So a guess that is already an eigenvector says
-    nothing about larger eigenvalues, and is dropped. Any other gets a little of every direction.
-    """
-    residual = norm(product - (guess @ product) * guess)
-    moved = residual > jnp.clip(10 * tolerance, 1e-4, 1e-2) * norm(product)
-    noise = unit(jax.random.normal(jax.random.fold_in(key, 1), guess.shape, guess.dtype))
-    return jnp.where(moved, guess + 0.1 * noise, 0)
 
 
 def hessian_product(chunks: Chunks) -> Product:
@@ -144,16 +130,3 @@ def _apply(linear: Any, params: PyTree, vector: Vector) -> Vector:
 @functools.partial(jax.jit, static_argnums=0)
 def _product(loss: Loss, batch: Inputs, params: PyTree, vector: Vector) -> Vector:
     return _apply(_linearize(loss, batch, params), params, vector)
-
-
-@jax.jit
-def flatten(tree: PyTree) -> Vector:
-    """All leaves in one vector, in at least float32."""
-    return ravel_pytree(widen(tree))[0]
-
-
-@jax.jit
-def unflatten(vector: Vector, like: PyTree) -> PyTree:
-    """The inverse of `flatten`."""
-    flat, unravel = ravel_pytree(like)
-    return unravel(vector.astype(flat.dtype))

@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 from research.errors import InputError
 from research.probes.chunks import Chunks, fori_loop
 from research.probes.common import Loss, Model, norm
-from research.probes.lanczos import Product, Vector, unit
-from research.probes.sharpness import flatten, hessian_product
+from research.probes.lanczos import Product
+from research.probes.sharpness import hessian_product
+from research.probes.vectors import Vector, flatten, random_like, unit
 from research.tracing.program import full_precision
 
 
@@ -83,7 +84,7 @@ def spectral_density(
     if min(samples, steps, points) < 1 or width <= 0:
         raise InputError("samples, steps, points and width must all be positive.")
     chunks = Chunks(loss, params, batch, chunk_size)
-    steps = min(steps, len(flatten(chunks.params)))
+    steps = min(steps, flatten(chunks.params).size)
     quadrature = functools.partial(_quadrature, steps=steps)
     nodes, weights = _over_random_signs(chunks, key, samples, (2, steps), quadrature).swapaxes(0, 1)
     # A narrower bump would fall between the points, and its eigenvalue would not show.
@@ -95,7 +96,7 @@ def _over_random_signs(chunks: Chunks, key: Array, samples: int, shape: Any, mea
     like, keys = flatten(chunks.params), jax.random.split(key, samples)
 
     def sample(i: int, found: Array) -> Array:
-        signs = jax.random.rademacher(keys[i], like.shape, like.dtype)
+        signs = random_like(jax.random.rademacher, keys[i], like)
         return found.at[i].set(measure(multiply, signs))
 
     with full_precision():
@@ -120,7 +121,7 @@ def _quadrature(multiply: Product, start: Vector, steps: int) -> Array:
 
     This is Lanczos with two vectors. They lose orthogonality, which quadrature does not need.
     """
-    state = jnp.zeros_like(start), unit(start), jnp.zeros((steps + 1, steps), start.dtype)
+    state = start.only_if(False), unit(start), jnp.zeros((steps + 1, steps), start.dtype)
     *_, matrix = fori_loop(steps, lambda i, state: _advance(i, *state, multiply(state[1])), state)
     nodes, vectors = jnp.linalg.eigh(matrix[:-1], UPLO="L", symmetrize_input=False)
     return jnp.stack([nodes, jnp.square(vectors[0])])
@@ -129,9 +130,9 @@ def _quadrature(multiply: Product, start: Vector, steps: int) -> Array:
 @jax.jit
 def _advance(i: int, previous: Vector, current: Vector, matrix: Array, product: Vector) -> Any:
     """Adds column `i` to the lower half of the tridiagonal matrix."""
-    rest = product - matrix[i, i - 1] * previous
+    rest = product - previous * matrix[i, i - 1]
     overlap = current @ rest
-    rest -= overlap * current
+    rest -= current * overlap
     # After a breakdown the vectors are zero, and add only nodes of weight zero.
-    rest = jnp.where(norm(rest) > 10 * jnp.finfo(rest.dtype).eps * norm(product), rest, 0)
+    rest = rest.only_if(norm(rest) > 10 * jnp.finfo(rest.dtype).eps * norm(product))
     return current, unit(rest), matrix.at[i, i].set(overlap).at[i + 1, i].set(norm(rest))

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 
-from research.cpu import is_active
+from research.cpu import accelerate, is_active
 from research.cpu.linear_head import split_linear_head
 from research.errors import InputError
-from research.objective import Inputs, parameters_of_other, plain_keys
+from research.objective import Inputs, parameters_of_other, plain_keys, take_apart
 from research.probes.chunks import Chunks
-from research.probes.common import Loss, Model, bind_fast, norm, widen
+from research.probes.common import Loss, Model, norm, widen
+from research.probes.vectors import placed_like, random_like
 
 
 class Line(NamedTuple):
@@ -44,17 +45,16 @@ def filter_normalized_direction(params: PyTree, key: PRNGKeyArray) -> PyTree:
     Biases and norm parameters get direction 0.
     """
 
-    def draw(key: PRNGKeyArray, kernel: Array, has_filters: bool) -> Array:
+    def rescale(noise: Array, kernel: Array, has_filters: bool) -> Array:
         if not has_filters:
-            return jnp.zeros_like(kernel)
+            return placed_like(kernel, 0)
         filter_norms = jax.vmap(norm, in_axes=-1)
-        noise = jax.random.normal(key, kernel.shape, jnp.result_type(kernel))
         scales = (filter_norms(kernel) / filter_norms(noise)).astype(noise.dtype)
         return noise * jnp.expand_dims(scales, range(kernel.ndim - 1))
 
     leaves, structure = jax.tree.flatten(params)
-    keys = jax.random.split(key, len(leaves))
-    return jax.tree.unflatten(structure, map(draw, keys, leaves, _are_kernels(params)))
+    noise = random_like(jax.random.normal, key, leaves)
+    return jax.tree.unflatten(structure, map(rescale, noise, leaves, _are_kernels(params)))
 
 
 def _are_kernels(params: PyTree) -> list[bool]:
@@ -100,7 +100,9 @@ def loss_line(
     """`loss(params + x d1)`: the line y = 0 of `loss_surface` with the same key."""
     chunks = Chunks(loss, params, batch, chunk_size)
     direction, _ = _directions(chunks.params, key)
-    return _line(chunks, direction, span * symmetric_axis(points))
+    x = span * symmetric_axis(points)
+    losses = _masked_losses(chunks, [direction], x[:, None], {})
+    return Line(losses, x, jnp.isnan(losses).sum())
 
 
 def interpolate_loss(
@@ -115,14 +117,20 @@ def interpolate_loss(
 ) -> Line:
     """`loss((1 - x) params + x other)`, for x from -margin to 1 + margin.
 
-    Running statistics are those of `params` all along the line.
+    Running statistics move with the parameters from x = 0 to x = 1, so the loss at each end is that
+    model's own. They stay fixed beyond the ends, where a variance could turn negative.
 
     >>> interpolate_loss(jnp.square, jnp.array(0.0), jnp.array(2.0), points=3).loss.tolist()
     [0.0, 1.0, 4.0]
     """
     chunks = Chunks(loss, params, batch, chunk_size)
+    x = 0.5 + (0.5 + margin) * symmetric_axis(points)
     direction = jax.tree.map(jnp.subtract, parameters_of_other(params, other), chunks.params)
-    return _line(chunks, direction, 0.5 + (0.5 + margin) * symmetric_axis(points))
+    ours, theirs = chunks.batch.state, take_apart(other).state
+    paths = [p for p in ours if p in theirs and jnp.issubdtype(ours[p].dtype, jnp.floating)]
+    changes = {path: widen(theirs[path]) - widen(ours[path]) for path in paths}
+    losses = _masked_losses(chunks, [direction], x[:, None], changes)
+    return Line(losses, x, jnp.isnan(losses).sum())
 
 
 def _directions(params: PyTree, key: PRNGKeyArray) -> list[PyTree]:
@@ -142,35 +150,38 @@ def symmetric_axis(points: int) -> Array:
     return jnp.asarray(np.arange(1 - points, points, 2) / (points - 1))
 
 
-def _line(chunks: Chunks, direction: PyTree, x: Array) -> Line:
-    losses = _masked_losses(chunks, [direction], x[:, None])
-    return Line(losses, x, jnp.isnan(losses).sum())
-
-
 def surface_along(chunks: Chunks, directions: list[PyTree], x: Array, y: Array) -> Surface:
     """The loss at params + x directions[0] + y directions[1], for every x and y."""
     grid = jnp.stack(jnp.meshgrid(x, y), axis=-1).reshape(-1, 2)
-    losses = _masked_losses(chunks, directions, grid)
+    losses = _masked_losses(chunks, directions, grid, {})
     return Surface(losses.reshape(len(y), len(x)), x, y, jnp.isnan(losses).sum())
 
 
-def _masked_losses(chunks: Chunks, directions: list[PyTree], points: Array) -> Array:
-    losses = chunks.mean(_losses, [chunks.params, *directions], points)
+def _masked_losses(chunks: Chunks, directions: list[PyTree], points: Array, changes: Any) -> Array:
+    losses = chunks.mean(_losses, [chunks.params, *directions], points, changes)
     return jnp.where(jnp.isfinite(losses), losses, jnp.nan)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _losses(loss: Loss, batch: Inputs, moving: list[PyTree], points: Array) -> Array:
-    """The loss at each point. `moving` holds the parameters, followed by the directions."""
-    function = bind_fast(loss, batch)
+def _losses(loss: Loss, batch: Inputs, moving: list[PyTree], points: Array, changes: Any) -> Array:
+    """The loss at each point. `moving` holds the parameters, followed by the directions.
+
+    The model's state takes on `changes` as the first coordinate goes from 0 to 1.
+    """
+
+    @accelerate
+    def function(params: PyTree, share: Scalar) -> Scalar:
+        moved = {path: batch.state[path] + share.astype(x.dtype) * x for path, x in changes.items()}
+        return loss(params, batch._replace(state=batch.state | moved))
+
     if is_active("linear_head"):
-        head, function = split_linear_head(function, moving[0])
+        head, function = split_linear_head(function, moving[0], points[0, 0])
         moving = [head(*jax.tree.leaves(tree)) for tree in moving]
 
     def at(point: Array) -> Scalar:
         def move(centre: Array, *slopes: Array) -> Array:
             return sum(map(jnp.multiply, point.astype(centre.dtype), slopes), centre)
 
-        return function(jax.tree.map(move, *moving))
+        return function(jax.tree.map(move, *moving), jnp.clip(point[0], 0, 1))
 
     return widen(jax.lax.map(at, points))

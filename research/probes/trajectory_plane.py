@@ -13,9 +13,11 @@ from research.errors import InputError
 from research.objective import Inputs, parameters, parameters_of_other, take_apart
 from research.probes.chunks import Chunks, is_traced
 from research.probes.common import Loss, Model, bind_fast, widen
-from research.probes.sharpness import flatten, unflatten
 from research.probes.surface import Surface, surface_along, symmetric_axis
+from research.probes.vectors import Vector, flatten, orthonormal_rows, unflatten
 from research.tracing.program import full_precision
+
+COMPONENTS = 12  # Following so many keeps the top two accurate.
 
 
 class TrajectoryPlane(NamedTuple):
@@ -58,7 +60,7 @@ def trajectory_plane(
     chunks = Chunks(loss, last, batch, chunk_size)
     index = [*range(0, count - 1, loss_every), count - 1]
     origin, evaluated, losses = flatten(chunks.params), set(index), []
-    if len(origin) < 2:
+    if origin.size < 2:
         raise InputError("A plane needs 2 or more parameters. For one, use interpolate_loss.")
 
     def skim(i: int) -> PyTree:
@@ -74,7 +76,7 @@ def trajectory_plane(
         basis, variance = _principal_subspace(_offsets(skim, count, origin), origin)
         if not is_traced(variance) and not jnp.isfinite(variance):
             raise InputError("The trajectory overflows. Pass the states from before it diverged.")
-        coordinates = jnp.concatenate([block @ basis for block in _offsets(read, count, origin)])
+        coordinates = jnp.concatenate([_overlaps(b, basis) for b in _offsets(read, count, origin)])
         path, explained, directions = _top_two(basis, coordinates, variance, chunks.params)
     x, y = _axes_around(path, axis * (1 + 2 * margin))
     # `jnp.stack` would compile a program that has thousands of inputs.
@@ -88,45 +90,51 @@ def _call(loss: Loss, batch: Inputs, params: PyTree, state: dict[str, Any]) -> S
     return widen(bind_fast(loss, batch._replace(state=state))(params))
 
 
-def _offsets(read: Callable[[int], PyTree], count: int, origin: Array) -> Iterator[Array]:
-    """The states less `origin`, as rows of blocks that hold about 100 MB at most."""
-    rows = int(np.clip(25_000_000 // len(origin), 2, 32))
+def _offsets(read: Callable[[int], PyTree], count: int, origin: Vector) -> Iterator[Vector]:
+    """The states less `origin`, as stacks that hold about 100 MB at most."""
+    rows = int(np.clip(25_000_000 // origin.size, 2, 32))
     for first in range(0, count, rows):
         block = [flatten(read(i)) - origin for i in range(first, min(first + rows, count))]
-        yield jax.block_until_ready(jnp.stack(block))
+        yield jax.block_until_ready(jax.tree.map(lambda *rows: jnp.stack(rows), *block))
 
 
-def _principal_subspace(blocks: Iterator[Array], like: Array) -> tuple[Array, Scalar]:
-    """Orthonormal columns near the top 12 components, and the summed squares about the mean."""
+@jax.jit
+def _overlaps(these: Vector, those: Vector) -> Array:
+    """The dot product of each row of one stack with each row of another."""
+    return jax.vmap(lambda a: jax.vmap(lambda b: a @ b)(those))(these)
+
+
+def _principal_subspace(blocks: Iterator[Vector], like: Vector) -> tuple[Vector, Scalar]:
+    """Orthonormal rows near the top components, and the summed squares about the mean."""
     zero = jnp.zeros((), like.dtype)
-    start = jnp.zeros((12, len(like)), like.dtype), jnp.zeros_like(like), zero, zero
+    start = like.zero_rows(COMPONENTS), like.only_if(False), zero, zero
     sketch, _, variance, _ = functools.reduce(_absorb, blocks, start)
-    return jnp.linalg.qr(sketch.T)[0], variance
+    return orthonormal_rows(sketch, COMPONENTS, jax.random.key(0)), variance
 
 
 @jax.jit
-def _absorb(state: tuple[Array, ...], block: Array) -> tuple[Array, ...]:
+def _absorb(state: tuple[Any, ...], block: Vector) -> tuple[Any, ...]:
     """One step of incremental PCA. The sketch's rows are components times singular values."""
-    sketch, mean, variance, seen = state
-    centre = jnp.full_like(block[:, 0], 1 / len(block)) @ block  # Faster than `mean` on CPU.
-    share = len(block) / (seen + len(block))
+    (sketch, mean, variance, seen), count = state, len(block.blocks[0])
+    centre = jnp.full(count, 1 / count, block.dtype) @ block  # Faster than `mean` on CPU.
+    share = count / (seen + count)
     # Scatter about the new mean is that about each part's own, plus one row for their distance.
-    shift = jnp.sqrt(seen * share) * (centre - mean)
-    rows = jnp.concatenate([sketch, block - centre[None], shift[None]])
-    gram = rows @ rows.T
-    largest = jnp.linalg.eigh(gram)[1].T[::-1][: len(sketch)]
-    added = gram.diagonal()[len(sketch) :].sum()
-    return largest @ rows, mean + share * (centre - mean), variance + added, seen + len(block)
+    shift = (centre - mean) * jnp.sqrt(seen * share)
+    rows = sketch.map(lambda *parts: jnp.concatenate(parts), block - centre[None], shift[None])
+    gram = _overlaps(rows, rows)
+    largest = jnp.linalg.eigh(gram)[1].T[::-1][:COMPONENTS]
+    added = gram.diagonal()[COMPONENTS:].sum()
+    return largest @ rows, mean + (centre - mean) * share, variance + added, seen + count
 
 
 @jax.jit
-def _top_two(basis: Array, coordinates: Array, variance: Scalar, like: PyTree) -> tuple[Any, ...]:
+def _top_two(basis: Vector, coordinates: Array, variance: Scalar, like: PyTree) -> tuple[Any, ...]:
     """The path, variance explained and directions of the best plane within `basis`."""
     centred = coordinates - coordinates.mean(axis=0, keepdims=True)
     variances, axes = (part[..., :-3:-1] for part in jnp.linalg.eigh(centred.T @ centred))
     axes *= jnp.where(coordinates[:1] @ axes > 0, -1, 1)  # The path starts at the lower left.
     explained = jnp.where(variance > 0, jnp.maximum(variances, 0) / variance, 0)
-    return coordinates @ axes, explained, [unflatten(row, like) for row in (basis @ axes).T]
+    return coordinates @ axes, explained, [unflatten(axis @ basis, like) for axis in axes.T]
 
 
 @jax.jit

@@ -28,6 +28,7 @@ class Value:
     dtype: Any
     learned: bool = False  # Whether it depends on a parameter.
     constant: Any = None  # The array itself, if the function closed over it.
+    sharding: Any = None  # As its type states it. It is None unless devices share the array.
 
 
 class Node(NamedTuple):
@@ -164,13 +165,27 @@ def sum_length(node: Node) -> int:
     return 0
 
 
+def explicit_sharding(x: Any) -> Any:
+    """What `out_sharding=` needs to split an array like `x`. It is None off an explicit mesh."""
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
 def _size(node: Node) -> int:
     return sum(repeats for _, repeats in nodes_within([node]))
 
 
 def _like(variable: Any, **fields: Any) -> Value:
     aval = variable.aval
-    return Value(getattr(aval, "shape", ()), getattr(aval, "dtype", None), **fields)
+    shape, dtype = getattr(aval, "shape", ()), getattr(aval, "dtype", None)
+    return Value(shape, dtype, sharding=_sharding(aval), **fields)
+
+
+def _sharding(aval: Any) -> Any:
+    sharding = getattr(aval, "sharding", None)
+    # Inside `shard_map`, an array is one device's own.
+    is_shared = sharding and sharding.mesh.size > 1 and not sharding.mesh.are_all_axes_manual
+    return sharding if is_shared else None
 
 
 def _evaluate(equation: JaxprEqn, /, *inputs: Any, **changes: Any) -> Sequence[Any]:

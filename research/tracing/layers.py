@@ -35,11 +35,12 @@ def layer_groups(
     if layers is not None:
         return _find(params, layers)
     paths = leaf_paths(params)
-    first_use = _first_uses(from_jaxpr(jax.make_jaxpr(loss)(params), _OPENED))
+    uses = _uses(from_jaxpr(jax.make_jaxpr(loss)(params), _OPENED))
     groups: dict[str, list[int]] = {}
-    for leaf in sorted(range(len(paths)), key=first_use.__getitem__):
-        groups.setdefault(paths[leaf].rpartition("/")[0] or paths[leaf], []).append(leaf)
-    return {name: sorted(leaves) for name, leaves in groups.items()}
+    for leaf, path in enumerate(paths):
+        groups.setdefault(path.rpartition("/")[0] or path, []).append(leaf)
+    # A kernel that is tied to an earlier layer is used more often than its own layer's bias.
+    return dict(sorted(groups.items(), key=lambda item: min(uses[leaf] for leaf in item[1])[1:]))
 
 
 def layer_names(loss: Loss, params: Model, *, batch: Any = None) -> list[str]:
@@ -82,21 +83,24 @@ def _find(params: PyTree, layers: Layers) -> dict[str, list[int]]:
     return dict(groups)
 
 
-def _first_uses(graph: Graph) -> list[tuple[float, float]]:
-    """For each parameter, when it first meets another array, and when it is first read at all.
+def _uses(graph: Graph) -> list[tuple[float, float, float]]:
+    """For each parameter, how often and when it first meets another array, and when it is read.
 
     A cast or a weight penalty reads every parameter before the net runs, but meets nothing else.
     """
     made_from: dict[Value, Value] = {value: value for value in graph.parameters}
-    met: dict[Value | None, int] = {}
+    met: dict[Value | None, list[int]] = {}
     read: dict[Value | None, int] = {}
     for now, node in enumerate(graph.nodes):
         sources = {made_from.get(v) for v in node.inputs if v in made_from or v.shape}
         for source in sources:
             read.setdefault(source, now)
             if len(sources) > 1:
-                met.setdefault(source, now)
+                met.setdefault(source, []).append(now)
             elif source is not None:  # A sum of all its entries, as in a penalty, is not followed.
                 is_array = any(value.shape for value in node.inputs)
                 made_from |= {v: source for v in node.outputs if v.shape or not is_array}
-    return [(met.get(value, math.inf), read.get(value, math.inf)) for value in graph.parameters]
+    return [
+        (len(met.get(v, ())) or math.inf, met.get(v, [math.inf])[0], read.get(v, math.inf))
+        for v in graph.parameters
+    ]

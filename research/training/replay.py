@@ -13,6 +13,7 @@ from jaxtyping import PyTree, Scalar
 from research.config import RECORDED, SURFACE_OPTIONS, ProbeOptions, full_path
 from research.errors import InputError, lookup, unknown
 from research.measurements import PROBES
+from research.probes.chunks import BatchSize
 from research.probes.surface import loss_surface
 from research.probes.trajectory_plane import trajectory_plane
 from research.store.records import WEIGHTS, Track
@@ -173,7 +174,7 @@ def surface(replay: Replay, states: Sequence[PyTree], options: ProbeOptions) -> 
         states[-1],
         stream(replay.run.config.seed, DIRECTIONS),
         batch=replay.examples(options.surface_examples),
-        chunk_size=None if is_dense and task.criterion.by_example else task.batch_size,
+        chunk_size=None if is_dense and task.criterion.by_example else BatchSize(task.batch_size),
         points=options.surface_points,
     )
     return found._asdict()
@@ -188,7 +189,7 @@ def trajectory(replay: Replay, states: Sequence[PyTree], options: ProbeOptions) 
         replay.loss(training=True),
         states,
         batch=replay.examples(options.surface_examples),
-        chunk_size=replay.task.batch_size,
+        chunk_size=BatchSize(replay.task.batch_size),
         points=max(3, options.surface_points // 2 | 1),
         loss_every=-(-len(states) // 100),
     )
