@@ -41,12 +41,14 @@ def _fast_form(node: Node) -> Function | None:
 
 def _on_mesh(form: Function, sharding: Any) -> Function:
     """On an explicit mesh, the compiler is left to choose the shardings inside a fast form."""
-    if not (sharding and sharding.mesh.explicit_axes):
+    if not sharding:
         return form
+    if sharding.mesh.explicit_axes:
+        form = jax.sharding.auto_axes(form, out_sharding=[sharding])
 
     def call(*inputs: Any) -> Any:
         with jax.sharding.use_abstract_mesh(sharding.mesh):
-            return jax.sharding.auto_axes(form, out_sharding=[sharding])(*inputs)
+            return form(*inputs)
 
     return call
 
