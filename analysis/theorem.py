@@ -38,12 +38,12 @@ def norm_gradient(step: Any) -> dict[str, Array]:
     # Naming the kernel and the norm as two layers gives the output of each, and its gradient.
     parts = {f"{name} kernel": [f"{name}/kernel"] for name in normalized}
     parts |= {f"{name} norm": [f"{name}/scale", f"{name}/offset"] for name in normalized}
-    calls: dict[str, Any] = capture(step.loss, step.params, parts).last_calls()
+    calls = capture(step.loss, step.params, parts).by_layer()
 
     def arguments(name: str) -> list[Array]:
         if name not in normalized:
             return [jnp.full((1, TRACKED_UNITS), jnp.nan)] * 4
-        before, after = calls[f"{name} kernel"], calls[f"{name} norm"]
+        (before,), (after,) = calls[f"{name} kernel"], calls[f"{name} norm"]
         arrays = before.output, before.gradient, after.gradient, step.params[name]["scale"][None]
         return [tracked(array) for array in arrays]
 

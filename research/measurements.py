@@ -5,14 +5,17 @@ step's loss, parameters and update, so it works on any model. analysis/theorem.p
 one of your own.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from research.errors import NoUpdate
+from research.errors import InputError, NoUpdate
 from research.probes.common import map_alike
 from research.probes.drift import gradient_drift
 from research.probes.layer_activations import describe, histogram, non_linearities
@@ -20,6 +23,8 @@ from research.probes.layer_stats import layer_stats
 from research.probes.sharpness import sharpness
 from research.probes.step_sweep import step_sweep
 from research.tracing.capture import capture
+from research.tracing.layers import leaf_paths
+from research.tracing.meshes import on_any_mesh
 
 if TYPE_CHECKING:
     from research.training.step import Step
@@ -33,17 +38,59 @@ class Probe(NamedTuple):
     Attributes:
         measure: Takes a `Step`, and returns a dict of arrays. It is traced, as under `jax.jit`.
         dims: The names of a result's axes, found by the result's key or by its number of axes.
+            Without them, a vector with one entry for each layer has the axis "layer", and any
+            other array has axes of its own.
         remembers: Whether `measure` also returns "memory", shaped like the parameters, which it
             then finds in `step.memory` at its next call.
     """
 
     measure: Callable[["Step"], Mapping[str, Any]]
-    dims: Mapping[int | str, tuple[str, ...]] = MappingProxyType({1: ("layer",)})
+    dims: Mapping[int | str, tuple[str, ...]] = MappingProxyType({})
     remembers: bool = False
 
-    def axes(self, key: str, count: int) -> tuple[str, ...] | None:
-        """The names of the `count` axes of the result `key`, if they are known."""
-        return self.dims.get(key) or self.dims.get(count)
+    def take(self, step: "Step") -> tuple[dict[str, Any], dict[str, tuple[str, ...] | None]]:
+        """The results at a step, and the names of each one's axes, or None for axes of its own."""
+        found, layers = dict(self.measure(step)), len(step.layers)
+        shapes = {key: jnp.shape(value) for key, value in found.items() if key != "memory"}
+        axes = {key: self.dims.get(key) or self.dims.get(len(shapes[key])) for key in shapes}
+        for key, names in axes.items():
+            sizes = dict(zip(names or (), shapes[key], strict=False))
+            if names and (len(sizes) != len(shapes[key]) or sizes.get("layer", layers) != layers):
+                raise InputError(
+                    f"The probe's {key!r} has shape {shapes[key]}, which does not fit the axes "
+                    f"{names} in a net of {layers} layers. Name its axes in the probe's dims."
+                )
+        if unsure := [key for key in shapes if shapes[key] == (layers,) and not axes[key]]:
+            axes |= dict.fromkeys(self._by_layer(step, unsure), ("layer",))
+        return found, axes
+
+    def _by_layer(self, step: "Step", keys: list[str]) -> list[str]:
+        """Those of these vectors whose length is no coincidence: it grows with one more layer."""
+        try:
+            grown = jax.eval_shape(lambda: dict(self.measure(_with_spare_layer(step))))
+        except Exception:  # It depends on which layers there are.
+            return keys
+        return [key for key in keys if jnp.shape(grown[key]) != (len(step.layers),)]
+
+
+def _with_spare_layer(step: "Step") -> "Step":
+    """The step, with a copy of the last layer's parameters that the loss does not use."""
+    last = list(step.params)[-1]
+
+    def extended(tree: Any) -> Any:
+        return tree and {**tree, "spare": tree[last]}
+
+    def loss(params: Any, *batch: Any, **named: Any) -> Any:
+        return step.loss({name: params[name] for name in step.params}, *batch, **named)
+
+    return dataclasses.replace(
+        step,
+        params=extended(step.params),
+        layers={**step.layers, "spare": leaf_paths({"spare": step.params[last]})},
+        loss=loss,
+        following=lambda: _with_spare_layer(step.following()),
+        memory=extended(step.memory),
+    )
 
 
 def drift(step: "Step") -> dict[str, Array]:
@@ -85,7 +132,7 @@ def activations(step: "Step") -> dict[str, Array]:
         later = [x for x, *_ in at(step.following())]
     except NoUpdate:
         later = [x * jnp.nan for x, *_ in now]
-    return map_alike(of_layer, list(zip(now, later, strict=True)))
+    return on_any_mesh(functools.partial(map_alike, of_layer), list(zip(now, later, strict=True)))
 
 
 def warm_sharpness(step: "Step") -> dict[str, Any]:
@@ -100,13 +147,14 @@ def tracked(x: Array) -> Array:
     return jnp.pad(x, ((0, 0), (0, TRACKED_UNITS)), constant_values=jnp.nan)[:, :TRACKED_UNITS]
 
 
-BY_UNIT: dict[int | str, tuple[str, ...]] = {1: ("layer",), 2: ("layer", "unit")}
+BY_LAYER: dict[int | str, tuple[str, ...]] = {1: ("layer",)}
+BY_UNIT: dict[int | str, tuple[str, ...]] = {**BY_LAYER, 2: ("layer", "unit")}
 _BINS = ("layer", "bin")
 
 PROBES = {
-    "drift": Probe(drift),
+    "drift": Probe(drift, BY_LAYER),
     "step_sweep": Probe(sweep_steps, {1: ("size",)}),
-    "layer_stats": Probe(layers),
+    "layer_stats": Probe(layers, BY_LAYER),
     "activations": Probe(activations, {**BY_UNIT, "histogram": _BINS, "unit_histogram": _BINS}),
     "sharpness": Probe(warm_sharpness, remembers=True),
 }

@@ -252,7 +252,7 @@ class Recorder:
         for name in self._probes.due(number, is_last=following is None):
             with self._guard(f"take the probe {name}"):
                 found = self._probes.take(name, number, now, following, self._loss.version)
-                dims = {f"{name}/{k}": PROBES[name].axes(k, v.ndim) for k, v in found.items()}
+                dims = {f"{name}/{k}": self._probes.axes[name][k] for k in found}
                 self._add(number, {f"{name}/{key}": value for key, value in found.items()}, dims)
 
     def _add_weights(self) -> None:

@@ -123,6 +123,52 @@ def test_bad_data_is_named():
     assert "batch/0 has NaN or infinity in 1 of 512 values" in finding.message
 
 
+def wide_convolutions(params, x):
+    for name in ("first", "second"):
+        numbers = ("NHWC", "HWIO", "NHWC")
+        x = jax.lax.conv_general_dilated(x, params[name], (1, 1), "SAME", dimension_numbers=numbers)
+    return (x * 1e-30 @ params["head"]).mean()
+
+
+@pytest.mark.parametrize("fault", ["input", "second", None])
+def test_an_infinity_behind_wide_convolutions_is_traced_to_its_source(fault):
+    """Each convolution copies its input, and the second may multiply it by 10."""
+    copy, x = np.zeros((3, 3, 64, 64), np.float32), np.zeros((1, 8, 8, 64), np.float32)
+    copy[1, 1] = np.eye(64)
+    x[0, 4, 4, 0] = np.inf if fault == "input" else 2e38
+    second = copy * (10 if fault == "second" else 1)
+    params = {"first": copy, "second": second, "head": np.ones((64, 1), np.float32)}
+    diagnosis = diagnose(params, wide_convolutions, x)
+    messages = {f.layer: f.message for f in diagnosis.findings if f.kind == "non_finite"}
+    if fault is None:
+        assert messages == {} and diagnosis.loss == pytest.approx(2e8 / 64, 1e-5)
+    elif fault == "second":
+        assert "Its output has NaN or infinity in 1 of 4,096 values" in messages["second"]
+    else:
+        assert "batch has NaN or infinity in 1 of 4,096 values" in messages["first"]
+
+
+def test_an_attention_mask_is_not_blamed_for_an_overflow():
+    def loss(params, batch):
+        return RELU(params, batch[:2]) + jax.nn.softmax(batch[2]).sum()
+
+    params = mlp(l0_w=lambda w: 1e25 * w, l1_w=lambda w: 1e25 * w)
+    (finding,) = diagnose(params, loss, (X, Y, np.float32([0, -np.inf]))).findings
+    assert finding.layer == "l1" and finding.message.startswith("Its output")
+
+
+@pytest.mark.parametrize(("dtype", "overflows"), [(jnp.float16, True), (jnp.bfloat16, False)])
+def test_sixteen_bits_overflow_only_where_the_users_own_step_does(dtype, overflows):
+    def loss(params, batch):
+        return RELU(jax.tree.map(lambda x: x.astype(dtype), params), (batch[0].astype(dtype), Y))
+
+    params = mlp(l0_w=lambda w: 1e3 * w, l1_w=lambda w: 1e3 * w, l2_w=lambda w: 1e-6 * w)
+    assert np.isfinite(loss(params, (X, Y))) != overflows
+    assert (("non_finite", "l1") in found(params, loss)) == overflows
+    lifted, exact = (diagnose(mlp(), f, (X, Y)).table for f in (loss, RELU))
+    np.testing.assert_allclose(lifted, exact, 1e-5)
+
+
 def test_a_weight_penalty_does_not_hide_an_unused_layer():
     def loss(params, batch):
         penalty = sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(params))

@@ -114,6 +114,20 @@ def test_a_scan_over_layers_is_read_layer_by_layer(reverse):
     assert [found[:2] for found in diagnosis.findings] == [("vanishing_gradient", "stack")]
 
 
+def test_a_stuck_layer_in_a_scan_is_not_hidden_by_the_last_one():
+    def loss(p, x):
+        x = jax.lax.scan(lambda x, w: (x + jax.nn.relu(x @ w), None), x, p["stack"])[0]
+        return jnp.square(x @ p["head"]).mean()
+
+    stack = np.abs(normal(3, 6, 6))
+    stack[0] = -1
+    params, x = {"stack": stack, "head": normal(6, 1)}, np.abs(X)
+    table = diagnose(params, loss, x).table
+    assert layer_activations(loss, params, batch=x).dead[0] == table.dead["stack"] == 1
+    distinct = layer_stats(loss, params, params, batch=x).distinct_units[0]
+    assert distinct == table.distinct["stack"] == 1
+
+
 def test_a_recurrent_net_may_forget_its_first_inputs():
     def loss(p, xs):
         def cell(h, x):

@@ -5,24 +5,26 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from flax import linen, nnx
 
 from research.diagnosis import gradient_rules, unit_rules
 from research.diagnosis.finding import Finding, listing
 from research.diagnosis.non_finite import non_finite
 from research.diagnosis.result import Diagnosis, rows
-from research.diagnosis.snapshot import Snapshot, first_snapshot
-from research.diagnosis.trial import Optimizer, step_too_large, wake
+from research.diagnosis.snapshot import Snapshot, as_written, first_snapshot
+from research.diagnosis.stepping import updates_of
+from research.diagnosis.sums import count_non_finite
+from research.diagnosis.trial import step_too_large, wake
 from research.errors import InputError
 from research.objective import Objective, pure
 from research.probes.chunks import is_traced
+from research.tracing.graph import from_jaxpr, nodes_within
 from research.tracing.layers import Layers
 
 UNSEEN = (
     "No output was found for {}, so only the weights and their gradients were checked there. "
     "This happens to weights that are joined to others before use, and inside long scans, "
-    "lax.cond and custom derivatives."
+    "lax.cond, shard_map and custom derivatives."
 )
 
 
@@ -32,7 +34,7 @@ def diagnose(
     batch: Any = None,
     learning_rate: float | None = None,
     *,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Any = None,
     layers: Layers | None = None,
 ) -> Diagnosis:
     """Looks for the reasons why a network does not train, and leaves it as it was.
@@ -48,7 +50,8 @@ def diagnose(
         nothing if the loss computes the same on the same shapes.
       batch: Any pytree, best with 16 examples or more.
       learning_rate: Also try a few steps of plain gradient descent at this rate.
-      optimizer: Or try them with this optax optimizer, from a fresh state.
+      optimizer: Or try them with this optax optimizer, from a fresh state. It is called as your
+        own step would call it, so it may have a mask, accumulate gradients or read the loss.
       layers: The layers to report on, as for the probes.
 
     Returns:
@@ -64,6 +67,9 @@ def diagnose(
     _check(objective, layers)
     with np.errstate(all="ignore"):  # Overflows are what is being looked for.
         first = first_snapshot(objective, layers, often=stepper is not None)
+        if _may_overflow_elsewhere(first, objective):
+            written = as_written(pure(loss_fn, model, batch, lift=False), layers)
+            first = first if first.is_finite() and written.is_finite() else written
         notes = _unseen(first)
         if not first.is_finite():
             return Diagnosis([non_finite(first, batch)], notes, first.loss, rows(first))
@@ -76,8 +82,21 @@ def diagnose(
                 "The table shows the model before that step."
             )
         if stepper is not None:
-            findings.append(step_too_large(first, stepper))
+            update = updates_of(stepper, model, objective, first)
+            findings.append(step_too_large(first, update, learning_rate and stepper))
         return Diagnosis(list(filter(None, findings)), notes, first.loss, rows(first))
+
+
+def _may_overflow_elsewhere(first: Snapshot, objective: Objective) -> bool:
+    """Whether the user's own arithmetic must be run to find the first NaN or infinity.
+
+    A fast convolution may overflow a little sooner, and spread an infinity to other positions.
+    And float16 overflows at 65,504, where the float32 that it is lifted to does not.
+    """
+    if not first.is_finite():
+        return not any(map(count_non_finite, first.leaves))
+    nodes = nodes_within(from_jaxpr(objective.loss.code.jaxpr).nodes)
+    return any(value.dtype == np.float16 for node, _ in nodes for value in node.outputs)
 
 
 def _findings(first: Snapshot, awake: Snapshot) -> list[Finding | None]:
@@ -103,10 +122,11 @@ def _unseen(snapshot: Snapshot) -> list[str]:
     return [UNSEEN.format(listing(unseen))] if unseen else []
 
 
-def _optimizer(learning_rate: Any, optimizer: Any) -> Optimizer | None:
+def _optimizer(learning_rate: Any, optimizer: Any) -> Any:
+    """The optimizer, the rate of plain gradient descent as a float, or None."""
     if learning_rate is not None and optimizer is not None:
         raise InputError("Pass learning_rate or optimizer, not both: an optimizer has its rate.")
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise InputError(
             f"optimizer must be an optax optimizer, not {type(optimizer).__name__}. "
             "Pass one such as optax.adam(1e-3), or the .tx of an nnx.Optimizer or a TrainState."

@@ -9,7 +9,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from research.diagnosis.finding import Finding, finding, listing
-from research.diagnosis.snapshot import CallStats, Snapshot, dot, norm
+from research.diagnosis.snapshot import CallStats, Snapshot
+from research.diagnosis.sums import dot, is_nonzero, norm
 
 VANISHED = 1e-3  # A gradient below this share of the last layer's has vanished.
 FLAT_LOSS = 1e-6  # The last layer's own gradient has vanished below this share of the loss.
@@ -133,7 +134,7 @@ def no_gradient(snapshot: Snapshot, explained: Collection[str]) -> Finding | Non
     causes = {i for i, call in enumerate(calls) if call.layer in explained}
     before = set().union(causes, *(calls[i].role.upstream for i in causes))
     for i, call in enumerate(calls):
-        if i in before or (causes & call.role.upstream and not call.output.any()):
+        if i in before or (causes & call.role.upstream and not is_nonzero(call.output)):
             stuck -= call.role.weights.leaves
     layers = [name for name, leaves in layout.layers.items() if stuck.intersection(leaves)]
     if not layers:

@@ -9,6 +9,7 @@ import numpy as np
 
 from research.diagnosis.finding import Finding, finding
 from research.diagnosis.snapshot import Leaves, Snapshot
+from research.diagnosis.sums import count_non_finite
 from research.tracing.layers import leaf_paths
 
 
@@ -18,7 +19,12 @@ def non_finite(snapshot: Snapshot, batch: Any) -> Finding:
     found = functools.partial(finding, "non_finite")
 
     def spoiled(arrays: Leaves) -> list[tuple[str, int]]:
-        return [(name, leaf) for name in layers for leaf in layers[name] if _count(arrays[leaf])]
+        return [
+            (name, leaf)
+            for name in layers
+            for leaf in layers[name]
+            if count_non_finite(arrays[leaf])
+        ]
 
     if weights := spoiled(snapshot.leaves):
         leaf = weights[0][1]
@@ -28,11 +34,10 @@ def non_finite(snapshot: Snapshot, batch: Any) -> Finding:
             "Check its initializer. If training did this, go back to an earlier checkpoint and "
             "lower the learning rate.",
         )
-    outputs = [call for call in calls if _count(call.output)]
+    outputs = [call for call in calls if count_non_finite(call.output)]
     last = calls[-1].layer if calls else list(layers)[-1]
     for path, leaf in zip(leaf_paths(batch), jax.tree.leaves(batch), strict=True):
-        # A lone -inf in an array is usually an attention mask.
-        if _is_real(leaf) and (np.isnan(leaf).any() or (outputs and _count(leaf))):
+        if _spoils(leaf, bool(outputs)):
             return found(
                 [outputs[0].layer if outputs else last],
                 f"{_describe(f'batch/{path}'.rstrip('/'), leaf)}, and the loss is {loss:.3g}.",
@@ -46,7 +51,7 @@ def non_finite(snapshot: Snapshot, batch: Any) -> Finding:
             "Look in and just before it for an overflow, a division by 0, a log or root of a "
             "negative number, or an index out of range.",
         )
-    if _count(loss):
+    if count_non_finite(loss):
         return found(
             [last],
             f"The loss is {loss:.3g}, though every layer's output is finite.",
@@ -63,13 +68,13 @@ def non_finite(snapshot: Snapshot, batch: Any) -> Finding:
     )
 
 
-def _is_real(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
-
-
-def _count(array: Any) -> int:
-    return int(np.size(array) - np.isfinite(np.asarray(array)).sum())
+def _spoils(data: Any, any_output: bool) -> bool:
+    """Whether this leaf of the batch is to blame, given whether any output is not finite."""
+    if not (hasattr(data, "dtype") and jnp.issubdtype(data.dtype, jnp.floating)):
+        return False
+    is_mask = ((data == 0) | (data == -np.inf)).all()  # As attention adds to its logits.
+    return bool((data != data).any() or (any_output and count_non_finite(data) and not is_mask))
 
 
 def _describe(what: str, array: Any) -> str:
-    return f"{what} has NaN or infinity in {_count(array):,} of {np.size(array):,} values"
+    return f"{what} has NaN or infinity in {count_non_finite(array):,} of {np.size(array):,} values"

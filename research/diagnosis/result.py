@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from research.diagnosis.finding import Finding
-from research.diagnosis.snapshot import Snapshot, norm
+from research.diagnosis.snapshot import Snapshot
+from research.diagnosis.sums import norm
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,7 +26,8 @@ COLUMNS = ("weight_norm", "gradient_norm", "arriving", "mean", "std", *FORMATS)
 def rows(snapshot: Snapshot) -> dict[str, dict[str, float]]:
     """Each layer's line of the table.
 
-    A layer that is called several times shows its last call, and its worst shares of stuck units.
+    A layer that is called several times shows its last call, but the worst of any call's
+    `distinct`, `dead` and `saturated`.
     """
     found = {}
     for name, leaves in snapshot.layout.layers.items():
@@ -35,6 +37,7 @@ def rows(snapshot: Snapshot) -> dict[str, dict[str, float]]:
         }
         if own := [call for call in snapshot.calls if call.layer == name]:
             row |= {column: getattr(own[-1], column) for column in COLUMNS[2:]}
+            row["distinct"] = min(c.distinct for c in own if c.units == own[-1].units)
             row["dead"], row["saturated"] = np.fmax.reduce([(c.dead, c.saturated) for c in own])
     return found
 

@@ -1,25 +1,30 @@
-"""A net at one set of weights: the one compiled pass of a diagnosis, and what it shows.
-
-The statistics are taken in NumPy, which compiles nothing. Sums are in float64, in which a
-gradient of 1e-25 can still be squared.
-"""
+"""A net at one set of weights: the one compiled pass of a diagnosis, and what it shows."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import PyTree
 
+from research.cpu import without_rewrites
+from research.diagnosis.sums import (
+    count_non_finite,
+    is_nonzero,
+    is_spread,
+    mean_and_std,
+    norm,
+    readable,
+    reduced,
+)
 from research.objective import Objective
 from research.probes.units import count_distinct_units, dead_and_saturated
 from research.tracing.capture import Capture, LayerCall, capture_groups
 from research.tracing.layers import Layers, leaf_paths, named_groups
 
-Leaves = Sequence[np.ndarray]
+Leaves = Sequence[Any]
 
 LEVEL = "xla_backend_optimization_level"
 WORTH_OPTIMIZING = 40_000_000  # A pass that gives more numbers is optimized if it is run often.
@@ -48,14 +53,16 @@ class CallStats:
     def __init__(self, call: LayerCall) -> None:
         self.role, self.kernel, self.output, _, activated, slope, self.gradient = call
         self.layer, self.units = self.role.layer, self.output.shape[1]
-        self.arriving, self.mean = norm([self.gradient]), float(self.output.mean(dtype=np.float64))
-        mean_square = dot(self.output, self.output) / self.output.size
-        self.std = float(np.sqrt(np.maximum(mean_square - self.mean * self.mean, 0)))
-        self.distinct = self.units if self.kernel is None else count_distinct_units(self.kernel)
-        self.dead = self.saturated = self.always_on = math.nan
-        if slope is not None:
-            self.dead, self.saturated = dead_and_saturated(activated, slope)
-            self.always_on = (activated > 0).all(0).mean()
+        self.arriving, (self.mean, self.std) = norm([self.gradient]), mean_and_std(self.output)
+        self.distinct = self.units
+        if self.kernel is not None:
+            self.distinct = int(reduced(count_distinct_units, self.kernel))
+        shares = [math.nan] * 3 if slope is None else reduced(_shares, activated, slope)
+        self.dead, self.saturated, self.always_on = map(float, shares)
+
+
+def _shares(activated: Any, slope: Any) -> tuple[Any, ...]:
+    return *dead_and_saturated(activated, slope), (activated > 0).all(0).mean()
 
 
 class Snapshot:
@@ -71,13 +78,17 @@ class Snapshot:
     """
 
     def __init__(self, program: Callable[[PyTree], Capture], params: PyTree) -> None:
-        loss, self.gradients, self._calls, self.layout = jax.tree.map(np.asarray, program(params))
-        self.leaves, self.structure = jax.tree.flatten(jax.tree.map(np.asarray, params))
+        loss, self.gradients, self._calls, self.layout = jax.tree.map(readable, program(params))
+        self.leaves, self.structure = jax.tree.flatten(jax.tree.map(readable, params))
         self._program, self.paths, self.loss = program, leaf_paths(params), float(loss)
 
     def at(self, leaves: Leaves) -> "Snapshot":
         """The same net and batch, with other parameters."""
-        return Snapshot(self._program, jax.tree.unflatten(self.structure, leaves))
+        pairs = zip(leaves, self.leaves, strict=True)
+        placed = [
+            jax.device_put(new, old.sharding) if is_spread(old) else new for new, old in pairs
+        ]
+        return Snapshot(self._program, jax.tree.unflatten(self.structure, placed))
 
     @functools.cached_property
     def calls(self) -> list[CallStats]:
@@ -88,13 +99,13 @@ class Snapshot:
         """Whether the loss, and every layer's parameters and gradients, are finite."""
         listed = [leaf for leaves in self.layout.layers.values() for leaf in leaves]
         arrays = (tree[leaf] for tree in (self.leaves, self.gradients) for leaf in listed)
-        return all(np.isfinite(array).all() for array in (self.loss, *arrays))
+        return not any(map(count_non_finite, (self.loss, *arrays)))
 
     def without_gradient(self) -> set[int]:
         """The parameters that the data cannot move. A weight penalty's gradient does not count."""
         layout, gradients = self.layout, self.gradients
         seen = {leaf for call in self._calls for leaf in call.role.weights.leaves}
-        fed = [call for call in self._calls if call.gradient.any()]
+        fed = [call for call in self._calls if is_nonzero(call.gradient)]
         reached = {leaf for call in fed for leaf in call.role.weights.leaves}
 
         def is_stuck(leaf: int) -> bool:
@@ -102,7 +113,7 @@ class Snapshot:
             if leaf in seen and (leaf in layout.offsets or leaf not in reached):
                 return leaf not in reached
             unused = bool(layout.used) and leaf not in layout.used and gradients[leaf].ndim > 1
-            return unused or not gradients[leaf].any()
+            return unused or not is_nonzero(gradients[leaf])
 
         found = {i for i, gradient in enumerate(gradients) if gradient.size and is_stuck(i)}
         for leaves in layout.layers.values():
@@ -122,6 +133,12 @@ def first_snapshot(objective: Objective, layers: Layers | None, often: bool) -> 
     return Snapshot(lambda params: program(loss, groups, params, batch), params)
 
 
+def as_written(objective: Objective, layers: Layers | None) -> Snapshot:
+    """The same with no speed rewrite, for an objective whose 16-bit arithmetic is not lifted."""
+    with without_rewrites():
+        return first_snapshot(objective, layers, often=False)
+
+
 @jax.jit(static_argnums=(0, 1))
 def _capture(loss: Any, groups: Any, params: Any, batch: Any) -> Capture:
     captured = capture_groups(loss, params, batch, groups=groups)
@@ -137,13 +154,3 @@ def quick_options() -> dict[str, Any]:
         jax.jit(lambda: None).lower().compile(older_emitters)
         options |= older_emitters
     return options if jax.default_backend() == "cpu" else {}
-
-
-def dot(a: np.ndarray, b: np.ndarray) -> float:
-    """The inner product in float64, without a float64 copy of either array."""
-    return float(np.einsum("i,i", np.ravel(a), np.ravel(b), dtype=np.float64, casting="unsafe"))
-
-
-def norm(arrays: Iterable[np.ndarray]) -> float:
-    """The Euclidean norm of all the arrays together."""
-    return math.sqrt(sum(dot(array, array) for array in arrays))

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from research.diagnosis.finding import Finding, finding
 from research.diagnosis.snapshot import CallStats, Snapshot
+from research.diagnosis.sums import is_nonzero, reduced
 from research.probes.units import FLAT_SLOPE
 
 DISTINCT_SHARE = 0.5  # A layer is symmetric if at most this share of its units are distinct.
@@ -27,16 +29,16 @@ def symmetric_units(first: Snapshot, awake: Snapshot) -> Finding | None:
         for call, later in zip(first.calls, awake.calls, strict=True)
         if not call.role.last and call.distinct <= DISTINCT_SHARE * call.units
         # Equal weights may still have different biases, or different inputs in a grouped layer.
-        if _mostly_agree(call.output)
+        if reduced(_mostly_agree, call.output)
         # Zeros at the end of a residual branch get different gradients, and part at once.
-        if np.any(call.kernel) or _mostly_agree(later.gradient)
+        if is_nonzero(call.kernel) or reduced(_mostly_agree, later.gradient)
     ]
     if not found:
         return None
     call, later = found[0]
     outlook = (
         "They get the same gradients too, so training cannot tell them apart."
-        if _mostly_agree(later.gradient)
+        if reduced(_mostly_agree, later.gradient)
         else "Their gradients differ, so they can part, but they start as a narrower layer."
     )
     kinds = "one set" if call.distinct == 1 else f"{call.distinct} distinct sets"
@@ -48,10 +50,12 @@ def symmetric_units(first: Snapshot, awake: Snapshot) -> Finding | None:
     )
 
 
-def _mostly_agree(columns: np.ndarray) -> bool:
+def _mostly_agree(columns: Any) -> bool:
     """Whether most columns equal another one up to rounding, judged by a random sum of each."""
-    sums = np.sort(np.random.default_rng(0).standard_normal(len(columns), np.float32) @ columns)
-    return 1 + (np.diff(sums) > ROUNDING * abs(sums).max()).sum() <= DISTINCT_SHARE * len(sums)
+    mixer = np.random.default_rng(0).standard_normal(len(columns), np.float32)
+    xp = columns.__array_namespace__()
+    sums = xp.sort(mixer @ columns)
+    return 1 + (xp.diff(sums) > ROUNDING * abs(sums).max()).sum() <= DISTINCT_SHARE * len(sums)
 
 
 def dead_units(calls: Sequence[CallStats]) -> Finding | None:
@@ -72,7 +76,7 @@ def dead_units(calls: Sequence[CallStats]) -> Finding | None:
 
 def _is_dead(call: CallStats) -> bool:
     # A layer whose input is 0 is off as well, through no fault of its own.
-    if not (call.dead >= DEAD_SHARE and call.output.any()):
+    if not (call.dead >= DEAD_SHARE and is_nonzero(call.output)):
         return False
     # Deep in a healthy net the examples look alike, and as many units are always on as always off.
     off, on = (round(share * call.units) for share in (call.dead, call.always_on))

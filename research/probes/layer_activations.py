@@ -1,5 +1,6 @@
 """Statistics of the values that enter each layer's non-linearity."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, Scalar
 
-from research.probes.common import Loss, Model, map_alike, probe
+from research.probes.common import Loss, Model, map_alike, probe, widen
 from research.probes.units import dead_and_saturated
 from research.tracing.capture import Capture, capture_groups
 from research.tracing.layers import Layers, named_groups
+from research.tracing.meshes import on_any_mesh
 
 HISTOGRAM_BINS = 32
 
@@ -50,8 +52,12 @@ def activation_stats(
       preactivation: The input, with the units on its last axis.
       activation: The non-linearity.
     """
-    x = preactivation.reshape(-1, preactivation.shape[-1])
-    return describe(x, *jax.jvp(activation, (x,), (jnp.ones_like(x),)))
+
+    def stats(values: Array) -> ActivationStats:
+        x = widen(values.reshape(-1, values.shape[-1]))
+        return describe(x, [jax.jvp(activation, (x,), (jnp.ones_like(x),))])
+
+    return on_any_mesh(stats, preactivation)
 
 
 def layer_activations(
@@ -71,10 +77,10 @@ def layer_activations(
       batch: Any pytree.
 
     Returns:
-      Statistics with a first axis over the layers. A layer that is called several times is
-      described by its last call. One that feeds no elementwise non-linearity is described by its
-      output, and has NaN for `dead` and `saturated`. One whose output was not found has NaN for
-      everything, and an empty histogram.
+      Statistics with a first axis over the layers. A layer that is called several times, as in a
+      scan over layers, has its last call's values and the worst shares of any call. One that feeds
+      no elementwise non-linearity is described by its output, and has NaN for `dead` and
+      `saturated`. One whose output was not found has NaN for everything, and an empty histogram.
     """
     return _layer_activations(loss, params, batch, groups=named_groups(params, layers))
 
@@ -82,21 +88,25 @@ def layer_activations(
 @probe("groups")
 def _layer_activations(loss: Loss, params: PyTree, batch: Any, groups: Any) -> ActivationStats:
     captured = capture_groups(loss, params, batch, groups=groups, backward=False)
-    return map_alike(describe, non_linearities(captured))
+    return on_any_mesh(functools.partial(map_alike, describe), non_linearities(captured))
 
 
-def non_linearities(captured: Capture) -> list[tuple[Any, Any, Any]]:
+def non_linearities(captured: Capture) -> list[tuple[Array, list[tuple[Array, Array]]]]:
     """The arguments of `describe` for each layer. One that was not found has a single NaN."""
-    missing = jnp.full((1, 1), jnp.nan), None, None
-    calls = captured.last_calls().values()
-    return [(call.preactivation, call.activated, call.slope) if call else missing for call in calls]
+    return [
+        (
+            calls[-1].preactivation if calls else jnp.full((1, 1), jnp.nan),
+            [(call.activated, call.slope) for call in calls if call.slope is not None],
+        )
+        for calls in captured.by_layer().values()
+    ]
 
 
-def describe(x: Array, activated: Array | None, slope: Array | None) -> ActivationStats:
-    """The statistics of a non-linearity's input `x`, given its output and its slope if any."""
+def describe(x: Array, responses: list[tuple[Array, Array]]) -> ActivationStats:
+    """The statistics of an input `x`, given the non-linearity's output and slope in each call."""
     # With no non-linearity, a share of 0 would dilute a mean over the layers.
-    shares = jnp.full(2, jnp.nan) if slope is None else dead_and_saturated(activated, slope)
-    return ActivationStats(x.mean(), x.std(), shares[0], shares[1], *histogram(x))
+    dead, saturated = map_alike(dead_and_saturated, responses) if responses else (jnp.nan,) * 2
+    return ActivationStats(x.mean(), x.std(), jnp.max(dead), jnp.max(saturated), *histogram(x))
 
 
 def histogram(x: Array) -> tuple[Int[Array, " bin"], Scalar, Scalar]:
@@ -105,6 +115,6 @@ def histogram(x: Array) -> tuple[Int[Array, " bin"], Scalar, Scalar]:
     If a value is NaN, there are no such bins, and all counts are 0.
     """
     low, high = x.min(), x.max()
-    position = (x.ravel() - low) / jnp.where(high > low, high - low, 1)
+    position = (x - low) / jnp.where(high > low, high - low, 1)
     bins = jnp.clip((position * HISTOGRAM_BINS).astype(jnp.int32), 0, HISTOGRAM_BINS - 1)
-    return jnp.bincount(bins, length=HISTOGRAM_BINS) * (low <= high), low, high
+    return jnp.zeros(HISTOGRAM_BINS, int).at[bins].add(1) * (low <= high), low, high

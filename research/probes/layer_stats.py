@@ -1,5 +1,6 @@
 """Statistics of each layer's weights, gradient and update."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from research.probes.common import Loss, Model, distance, map_alike, norm, probe
 from research.probes.units import count_distinct_units
 from research.tracing.capture import capture_groups
 from research.tracing.layers import Layers, named_groups
+from research.tracing.meshes import on_any_mesh
 
 
 class LayerStats(NamedTuple):
@@ -55,8 +57,9 @@ def layer_stats(
       batch: Any pytree.
 
     Returns:
-      The statistics. The units are those of the layer's last call. If its output was not found,
-      they are taken to lie along the last axis of its largest parameter.
+      The statistics. A layer that is called several times, as in a scan over layers, has its last
+      call's units, and the fewest distinct ones of any call as wide. If no output was found for a
+      layer, its units are taken to lie along the last axis of its largest parameter.
     """
     groups, new_params = named_groups(params, layers), parameters_of_other(params, new_params)
     return _layer_stats(loss, params, batch, new_params=new_params, groups=groups)
@@ -69,17 +72,20 @@ def _layer_stats(
     captured = capture_groups(loss, params, batch, groups=groups)
     trees = jax.tree.leaves(params), jax.tree.leaves(new_params), captured.gradients
     layers = []
-    for name, call in captured.last_calls().items():
+    for name, calls in captured.by_layer().items():
         old, new, gradient = ([tree[i] for i in captured.layout.layers[name]] for tree in trees)
-        kernel = jnp.atleast_1d(max(old, key=lambda leaf: (leaf.size, leaf.ndim)))
-        if call:
-            kernel = call.output[0] if call.kernel is None else call.kernel
-        layers.append((old, new, gradient, widen(kernel)))
-    return map_alike(_of_layer, layers)
+        last = calls[-1].output if calls else max(old, key=lambda leaf: (leaf.size, leaf.ndim))
+        alike = {c.role.weights: c.kernel for c in calls if c.output.shape[1] == last.shape[1]}
+        kernels = [kernel for kernel in alike.values() if kernel is not None]
+        if not calls and last.ndim > 1:
+            kernels = [last]
+        layers.append((old, new, gradient, kernels, jnp.array(last.shape[-1] if last.ndim else 1)))
+    return on_any_mesh(functools.partial(map_alike, _of_layer), layers)
 
 
-def _of_layer(old: PyTree, new: PyTree, gradient: PyTree, kernel: Array) -> LayerStats:
-    """A `kernel` with one axis stands for units that have no incoming weights."""
-    units: Any = kernel.shape[-1]
-    distinct = count_distinct_units(kernel.reshape(-1, units)) if kernel.ndim > 1 else units
+def _of_layer(
+    old: PyTree, new: PyTree, gradient: PyTree, kernels: list[Array], units: Array
+) -> LayerStats:
+    matrices = [[widen(kernel.reshape(-1, kernel.shape[-1]))] for kernel in kernels]
+    distinct = map_alike(count_distinct_units, matrices).min() if kernels else units
     return LayerStats(norm(gradient), norm(old), distance(new, old), distinct, units)

@@ -43,8 +43,9 @@ def count_distinct_units(kernel: Any) -> Any:
       kernel: The incoming weights as a matrix, in at least float32.
     """
     xp = kernel.__array_namespace__()
-    columns = xp.where(kernel == 0, 0, kernel).T  # -0 is 0.
-    words = columns.ravel().view(xp.uint32).reshape(len(columns), -1)
-    places = mix(xp.arange(1, words.shape[1] + 1, dtype=xp.uint32))
-    hashes = xp.stack([mix(words + salt).sum(1, xp.uint32) for salt in (places, mix(places))])
+    # Each weight is one or two 32-bit words, on a new last axis. -0 is 0.
+    words = xp.where(kernel == 0, 0, kernel)[..., None].view(xp.uint32)
+    rows, _, width = words.shape
+    places = mix(xp.arange(1, rows * width + 1, dtype=xp.uint32)).reshape(rows, 1, width)
+    hashes = xp.stack([mix(words + salt).sum((0, 2), xp.uint32) for salt in (places, mix(places))])
     return 1 + xp.diff(hashes[:, xp.lexsort(hashes)]).any(0).sum()

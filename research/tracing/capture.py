@@ -15,8 +15,9 @@ from research.cpu import accelerate
 from research.errors import InputError
 from research.objective import Inputs
 from research.probes.common import Loss, Model, bind, probe, widen
-from research.tracing.graph import Value, graph_of, run
+from research.tracing.graph import Node, Value, graph_of, run
 from research.tracing.layers import Layers, NamedGroups, layer_groups, named_groups
+from research.tracing.meshes import mesh_of
 from research.tracing.sites import Layout, Role, Site, find_sites
 
 
@@ -61,9 +62,12 @@ class Capture(NamedTuple):
     calls: list[LayerCall]
     layout: Layout
 
-    def last_calls(self) -> dict[str, LayerCall | None]:
-        """Each layer's last call, or None if no output was found for it."""
-        return dict.fromkeys(self.layout.layers) | {call.role.layer: call for call in self.calls}
+    def by_layer(self) -> dict[str, list[LayerCall]]:
+        """Each layer's calls. There are none if no output was found for it."""
+        found: dict[str, list[LayerCall]] = {name: [] for name in self.layout.layers}
+        for call in self.calls:
+            found[call.role.layer].append(call)
+        return found
 
 
 def capture(
@@ -113,20 +117,38 @@ def capture_groups(
     @accelerate
     def forward(leaves: list[Array], nudges: list[Array]) -> tuple[Scalar, list[LayerCall]]:
         given = dict(zip(graph.parameters, leaves, strict=True))
-        values = run(graph.nodes, given, dict(zip(outputs, nudges, strict=False)))
+        added = dict(zip(outputs, nudges, strict=False))
+        values = run([_nudged(node, added) for node in graph.nodes], given)
         return values[graph.result], [_call(site, values) for site in sites]
 
     if not backward:
         value, calls = forward(jax.tree.leaves(params), [])
         return Capture(value, None, calls, layout)
     # The gradient at an output is that of a zero which is added to it.
-    zeros = [jnp.zeros(output.shape, output.dtype) for output in outputs]
+    zeros = list(map(_zeros, outputs))
     both_passes = jax.value_and_grad(forward, (0, 1), has_aux=True)
     (value, calls), (gradients, arriving) = both_passes(jax.tree.leaves(params), zeros)
     at = dict(zip(outputs, arriving, strict=True))
     for i, site in enumerate(sites):
         calls[i] = calls[i]._replace(gradient=_by_unit(at[site.output.value], site.output.axes))
     return Capture(value, gradients, calls, layout)
+
+
+def _zeros(value: Value) -> Array:
+    with mesh_of(value.sharding):
+        return jnp.zeros(value.shape, value.dtype, out_sharding=_split(value.sharding))
+
+
+def _nudged(node: Node, nudges: Mapping[Value, Array]) -> Node:
+    """The node, with a nudge added to its output if there is one for it."""
+    if not node.outputs or (output := node.outputs[0]) not in nudges:
+        return node
+
+    def apply(*inputs: Array) -> list[Array]:
+        with mesh_of(output.sharding):
+            return [node.apply(*inputs)[0] + nudges[output]]
+
+    return node._replace(apply=apply)
 
 
 def _call(site: Site, values: Mapping[Value, Array]) -> LayerCall:
@@ -136,16 +158,30 @@ def _call(site: Site, values: Mapping[Value, Array]) -> LayerCall:
         return call
     (start, axes), end = site.preactivation, site.activation[-1].outputs[0]
     # It is elementwise, so pulling back ones gives the slope, even through a `custom_vjp`.
-    activated, pull_back = jax.vjp(
-        lambda x: run(site.activation, {**values, start: x})[end],
-        jax.lax.stop_gradient(values[start]),
-    )
-    (slope,) = pull_back(jnp.ones_like(activated))
+    with mesh_of(start.sharding):
+        activated, pull_back = jax.vjp(
+            lambda x: run(site.activation, {**values, start: x})[end],
+            jax.lax.stop_gradient(values[start]),
+        )
+    with mesh_of(end.sharding):
+        (slope,) = pull_back(jnp.ones_like(activated))
     return call._replace(activated=_by_unit(activated, axes), slope=_by_unit(slope, axes))
 
 
 def _by_unit(x: Array, axes: Sequence[int]) -> Array:
     """The array as a matrix whose columns run over these axes."""
-    others = [axis for axis in range(x.ndim) if axis not in axes]
-    moved = jax.lax.stop_gradient(x).transpose(*others, *axes)
-    return widen(moved.reshape(-1, math.prod(x.shape[axis] for axis in axes)))
+    groups = [axis for axis in range(x.ndim) if axis not in axes], axes
+    shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    with mesh_of(sharding := jax.typeof(x).sharding):
+        moved = jax.lax.stop_gradient(x).transpose(*groups[0], *axes)
+        return widen(jax.lax.reshape(moved, shape, out_sharding=_split(sharding, groups)))
+
+
+def _split(sharding: Any, groups: Sequence[Sequence[int]] | None = None) -> Any:
+    """What `out_sharding=` needs, once each group of axes is merged. None off an explicit mesh."""
+    if not (sharding and sharding.mesh.explicit_axes):
+        return None
+    if groups is None:
+        return sharding
+    merged = [tuple(jax.tree.leaves([sharding.spec[axis] for axis in axes])) for axes in groups]
+    return sharding.update(spec=jax.P(*merged))

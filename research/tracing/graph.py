@@ -106,15 +106,12 @@ def from_jaxpr(program: Any, opened: Collection[str] = (), unroll: bool = False)
     return Graph(parameters, nodes, inline(program, parameters))
 
 
-def run(
-    nodes: Iterable[Node], given: Mapping[Value, Any], nudges: Mapping[Value, Any] | None = None
-) -> dict[Value, Any]:
-    """Every value, from those given. A nudge is added to its value before anything reads that."""
+def run(nodes: Iterable[Node], given: Mapping[Value, Any]) -> dict[Value, Any]:
+    """Every value, from those given."""
     values = dict(given)
     for node in nodes:
         results = node.apply(*(values.get(value, value.constant) for value in node.inputs))
-        for value, result in zip(node.outputs, results, strict=True):
-            values[value] = result + nudges[value] if nudges and value in nudges else result
+        values.update(zip(node.outputs, results, strict=True))
     return values
 
 

@@ -10,7 +10,7 @@ from research.tracing.graph import CALLS, Graph, Node, Value, nodes_within
 SUMS = frozenset({"add", "add_any", "sub"})
 COPIES = frozenset({"convert_element_type", "copy", "copy_p", "name", "neg", "sharding_constraint"})
 RESHAPES = frozenset({"reshape", "broadcast_in_dim", "squeeze"})
-MOVES = frozenset({"pad", "reduce_window_max", "reduce_window_sum", "scatter", "slice"})
+MOVES = frozenset({"pad", "reduce_window_max", "reduce_window_sum", "reshard", "scatter", "slice"})
 SLOPELESS = frozenset(
     {"and", "ceil", "eq", "floor", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or"}
     | {"round", "sign", "stop_gradient"}

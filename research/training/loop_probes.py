@@ -33,6 +33,7 @@ class LoopProbes:
         self._reads_update: set[str] = set()
         self._needs_update: set[str] = set()
         self._reads_other_batches: set[str] = set()
+        self.axes: dict[str, dict[str, tuple[str, ...] | None]] = {}  # Of each probe's results.
         self._compiled = jax.jit(self._measure, static_argnums=(0, 1))
 
     def due(self, number: int, is_last: bool) -> list[str]:
@@ -96,7 +97,9 @@ class LoopProbes:
             return Step(self._config, number, *given, stated_rate, memory=memory)
 
         with full_precision():
-            return dict(PROBES[name].measure(view(now, number, following)))
+            found, axes = PROBES[name].take(view(now, number, following))
+        self.axes.setdefault(name, {}).update(axes)
+        return found
 
 
 @jax.jit

@@ -34,6 +34,7 @@ class Programs:
       config: The arm's config, with seed 0.
       task: What it trains.
       state: The shapes of its state.
+      axes: The names of the axes of each traced probe's results.
     """
 
     def __init__(self, config: RunConfig, task: Task) -> None:
@@ -43,6 +44,7 @@ class Programs:
         self.state = State(params, statistics, jax.eval_shape(self.optimizer.init, params))
         self._step = Settings(ANY_SEED, np.zeros(())), self.state, 0
         self._probes: dict[str, Program] = {}
+        self.axes: dict[str, dict[str, tuple[str, ...] | None]] = {}
 
     @functools.cached_property
     def update(self) -> Program:
@@ -64,7 +66,8 @@ class Programs:
             settings: Settings, state: State, number: Array, batches: Any, memory: Any
         ) -> Any:
             step = view_step(self.config, self.task, settings, state, number, batches)
-            return dict(probe.measure(dataclasses.replace(step, memory=memory)))
+            found, self.axes[name] = probe.take(dataclasses.replace(step, memory=memory))
+            return found
 
         if name not in self._probes:
             memory = self.state.params if probe.remembers else None

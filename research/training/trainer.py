@@ -125,7 +125,7 @@ class Trainer:
         if PROBES[name].remembers:
             self.memory[name] = found.pop("memory")
         for key, value in found.items():
-            dims = PROBES[name].axes(key, value.ndim - 1)
+            dims = self.programs.axes[name][key]
             self._records.add(f"{name}/{key}", self.step, value, dims)
 
     def feed(self) -> Feed:
