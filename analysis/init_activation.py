@@ -135,9 +135,9 @@ def accuracy_table(runs: Runs) -> pd.DataFrame:
     """Mean ± standard deviation over the seeds that converged, with their number if not all did."""
     seeds = len(runs.by("seed"))
 
-    def cell(values: list[float]) -> Cell | str:
+    def cell(values: list[float]) -> Cell:
         if not values:
-            return NOT_CONVERGED
+            return Cell(NOT_CONVERGED, np.nan, {"seeds": 0})
         share = f" ({len(values)} of {seeds})" if len(values) < seeds else ""
         found = spread(values)
         return Cell(found.text + share, found.value, {**found.more, "seeds": len(values)})

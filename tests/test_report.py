@@ -211,7 +211,7 @@ def test_the_page_opens_with_the_answer_and_says_how_to_remake_it(tmp_path):
     study.links = {"Folklore": "https://example.org/a?b=1&c"}
     flags = ["--set model.hidden=[3]", "--seeds=6"]
     page = Page(report(tmp_path, runs, study, overrides=flags, config="my study.py").path)
-    assert "Does Toy learn? The net learns (loss 0.1). It is a toy. netA <network>." in page.text
+    assert "Does Toy learn? The net learns (loss 0.10). It is a toy. netA <network>." in page.text
     command = "launch.py '--config=my study.py' --scale=quick --set 'model.hidden=[3]' --seeds=6"
     for words in (command, "seeds 0 to 5", "abc123", "not committed", "optimizer.learning_rate0.1"):
         assert words in page.text
@@ -255,12 +255,15 @@ def test_a_checks_figure_puts_each_number_in_its_place():
 def test_a_claim_below_its_fair_scale_is_measured_or_only_named(tmp_path, runs):
     study, fair = Study("Toy", "Toy?"), Fair("paper", "This net is too shallow.")
     study.claim(id="measured", threshold="", fair=fair)(lambda runs: below("x", [2] * 6, 1))
-    study.claim(id="unrun", threshold="", fair=fair)(lambda runs: runs.where(activation="elu"))
+    study.figure("Deep", name="deep")(lambda runs: runs.where(activation="elu"))
+    unrun = study.claim(id="unrun", threshold="", fair=fair, figure="deep")
+    unrun(lambda runs: runs.where(activation="elu"))
     made = report(tmp_path, runs, study)
     assert [(c["id"], c["verdict"]) for c in made.claims] == [("toy/measured", "inconclusive")]
     text = Page(made.path).text
     assert "This net is too shallow." in text
     assert "This check fails" not in text
+    assert "Deep. Not shown. It needs the runs of a larger scale." in text
     assert "Tested only at a larger scale. unrun (--scale=paper)" in text
 
 

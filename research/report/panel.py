@@ -3,12 +3,12 @@
 import base64
 import hashlib
 import itertools
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from plotly.offline import get_plotlyjs
 
 from research.report.grouping import with_outcome
 from research.report.parts import aligned, summarize
@@ -59,5 +59,8 @@ def _curve(arm: Runs, view: View) -> dict[str, Any] | None:
 
 def scripts() -> dict[str, str]:
     """Returns the page's scripts by their hashes, which let the browser run those and no other."""
+    with warnings.catch_warnings():  # Its import adds a filter, and this may be the user's process.
+        from plotly.offline import get_plotlyjs
+
     texts = get_plotlyjs(), Path(__file__).with_name("panel.js").read_text("utf-8")
     return {base64.b64encode(hashlib.sha256(x.encode()).digest()).decode(): x for x in texts}

@@ -105,12 +105,17 @@ class Analyst:
                 evidence = inconclusive(found) if isinstance(found, str) else found
                 claims.append(Judged(id, claim, evidence, is_fair))
 
+        of_untested = {claim.figure for claim in untested}
+
         def show(exhibit: Exhibit[T], save: Callable[[Shown, T], None]) -> Shown:
             shown = Shown(exhibit, self.files.stem(FIGURES, name, variant, exhibit.name))
             what = f"{place}/{exhibit.name}"
+            errors = len(self.errors)
             outcome = self.attempt(what, lambda: save(shown, exhibit.make(runs)))
             if isinstance(outcome, str):
-                shown.absent = outcome
+                # Where runs are missing by design, the name of the missing one helps nobody.
+                expected = len(self.errors) == errors and exhibit.name in of_untested
+                shown.absent = "It needs the runs of a larger scale." if expected else outcome
             return shown
 
         with paper_style():
