@@ -9,6 +9,7 @@ from research.analysis.batchnorm.arms import (
     LP,
     NOISY,
     PAIR,
+    beside_lp,
     first_seed,
     layers_like,
     main_rate,
@@ -82,8 +83,8 @@ judged_beside(study, training, claims.survives_high_rate, fair=LONG_ENOUGH)
 
 @study.figure("Noise after BatchNorm (figure 2)")
 def noise(runs: Runs) -> Figure:
-    """The noise shifts and scales every unit anew at every step. Left: training, with the control
-    that has the noise and no BatchNorm. Right: one unit's histogram through training."""
+    """The noise shifts and scales every unit anew at every step. Left: training. Right: one
+    unit's histogram through training."""
     arms, layers = present(runs, NOISY), layers_like(runs, (2, 9, 13), of=PAPER_DEPTH)
     figure, (train,) = draw.beside_ridges(arms, layers, widths=[2.2], height=3.3)
     draw.training(train, present(runs, (*NOISY, "noise")))
@@ -181,7 +182,7 @@ study.figure("Training with other norms (figure 5a)")(figures.lp_training)
 @study.figure("Activation distributions with other norms (figure 6)")
 def lp_distributions(runs: Runs) -> Figure:
     """One unit's histogram over the batch through training, in the first seed."""
-    arms = present(runs, (*PAIR, *LP))
+    arms = beside_lp(runs)
     figure = page(1.9)
     grid = figure.subplots(1, len(arms), squeeze=False)
     draw.ridges(grid, arms, layers_like(runs, (11,), of=PAPER_DEPTH))

@@ -150,8 +150,8 @@ def share_solved(runs: Runs, path: str, name: Callable[[Any], Any], x: str) -> F
 
 @study.figure("Cost and accuracy of the deep net")
 def learning(runs: Runs) -> Figure:
-    """The same net with only the activation changed; maxout has two affine pieces a unit, and so
-    twice the weights. Accuracy is the mean over seeds, since one net's moves in quarters."""
+    """The same net with only the activation changed. Accuracy is the mean over seeds, since one
+    net's moves in quarters."""
     nets = arms(runs.where(tag="deep"), named_by="activation")
     figure, (cost, right) = panels(2, x="step", y="cost", height=2.6)
     bands(cost, nets, "train/loss")
@@ -237,13 +237,14 @@ def relu_starts(runs: Runs) -> Figure:
 
 @study.figure("The activations and their derivatives")
 def activations(runs: Runs) -> Figure:
-    """The sigmoid's slope is at most 1/4, and each layer multiplies the gradient by it. Maxout
-    learns its pieces; the two drawn here are x and -x/2."""
+    """The sigmoid's slope is at most 1/4, and each layer multiplies the gradient by it."""
     colour = colours(runs.by("activation"))
     figure, axes = panels(list(colour), x="input", y="output", height=1.6, sharex=True, sharey=True)
     x = np.linspace(-3, 3, 241)
     for ax, name in zip(axes, colour, strict=True):
         value, slope = value_and_slope(name, x)
+        if ACTIVATIONS[name].in_pieces:
+            note(ax, "with pieces x and -x/2")
         line(ax, x, value, color=colour[name], label="function")
         line(ax, x, slope, color="#333333", linestyle="--", linewidth=0.9, label="derivative")
     legend(figure)

@@ -2,7 +2,8 @@
 
     python launch.py --config=mlp --sweep model.activation=sigmoid,relu --sweep seed=0,1,2
 
-The quick scale takes seconds, on 5,000 digits. The others train on all of MNIST for 30 epochs.
+A quick run takes about four seconds on two cores, on 5,000 digits. The other scales train on all of
+MNIST for 30 epochs. Expect a report that compares the arms.
 """
 
 from research.config import RunConfig, Scale

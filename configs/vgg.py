@@ -3,7 +3,7 @@
     python launch.py --config=vgg --scale=small --set probes.drift=50
 
 The quick scale is a narrow net on 5,000 digits, the small one a quarter-width VGG-11 on CIFAR-10,
-and the paper one a VGG-16.
+and the paper one a VGG-16. Expect a report with the training curves and each probe that you set.
 """
 
 from research.config import RunConfig, Scale

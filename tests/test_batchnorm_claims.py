@@ -184,6 +184,12 @@ def test_the_linear_nets_table_says_that_its_cosine_covers_the_whole_run():
     assert "whole run" in table.caption
 
 
+@pytest.mark.parametrize("figure", [figures.lp_training, figures.lp_landscape])
+def test_a_figure_of_the_lp_norms_needs_one_of_them(figure):
+    with pytest.raises(MissingRuns, match="l1 or l2 or linf"):
+        figure(Runs(against_plain("batch", {})))
+
+
 def test_a_probe_that_overflows_shows_in_the_figures():
     runs = Runs(against_plain("batch", {}))
     runs[0].stored["step_sweep/beta"][3] = np.inf

@@ -59,6 +59,11 @@ def present(runs: Runs, norms: Iterable[str]) -> dict[str, Runs]:
     return {norm: found[norm] for norm in wanted if norm in found}
 
 
+def beside_lp(runs: Runs) -> dict[str, Runs]:
+    """The plain net and BatchNorm, beside at least one of the Lp norms."""
+    return present(runs, PAIR) | present(runs, LP)
+
+
 def pairs_at(runs: Runs, wanted: Iterable[float]) -> dict[float, dict[str, Runs]]:
     """The plain and BatchNorm arms at each of these rates."""
     return {rate: present(runs.where(learning_rate=rate), PAIR) for rate in wanted}

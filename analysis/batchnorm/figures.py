@@ -18,10 +18,10 @@ from research.store.runs import Runs
 
 from . import draw, measures
 from .arms import (
-    LP,
     NAMES,
     PAIR,
     arm,
+    beside_lp,
     first_seed,
     pairs_at,
     present,
@@ -75,14 +75,14 @@ def landscape(runs: Runs) -> Figure:
 def lp_training(runs: Runs) -> Figure:
     """The Lp norms subtract the batch mean, and divide by a p-norm taken before centring."""
     figure, (ax,) = panels()
-    draw.training(ax, present(runs, (*PAIR, *LP)))
+    draw.training(ax, beside_lp(runs))
     legend(figure)
     return figure
 
 
 def lp_landscape(runs: Runs) -> Figure:
     """Figures 12 and 13."""
-    arms = present(runs, (*PAIR, *LP))
+    arms = beside_lp(runs)
     titles = ["(a) training", "(c) gradient predictiveness", "(b) loss landscape"]
     figure, (progress, change, loss, beta) = panels([*titles, "(d) effective β"], columns=2)
     draw.training(progress, arms)
