@@ -19,7 +19,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jax.experimental import multihost_utils
 
@@ -70,7 +69,7 @@ class Recorder:
         workdir: str | os.PathLike[str],
         loss_fn: Callable[..., Any],
         *,
-        optimizer: optax.GradientTransformation | None = None,
+        optimizer: Any = None,
         layers: Layers | None = None,
         mode: str = "training",
         on_record: OnRecord | None = None,
@@ -82,7 +81,8 @@ class Recorder:
         lookup("mode", mode, dict.fromkeys(("training", "evaluation")))
         self._workdir = Path(workdir).expanduser().absolute()  # The loop may change directory.
         self._loss_fn, self._loss = loss_fn, LiveLoss(loss_fn)
-        self._stated_layers, self._mode, self._optimizer = layers, mode, optimizer
+        self._stated_layers, self._mode = layers, mode
+        self._optimizer = getattr(optimizer, "tx", optimizer)  # As an `nnx.Optimizer` holds it.
         self._is_open, self._number, self._weights_at = False, -1, -1
         self._writer: LoopWriter | None = None  # Of several processes, only the first has one.
         self._names = {array_key(LOSS): LOSS}  # Each name in use, by its key in the store.
@@ -213,6 +213,7 @@ class Recorder:
         self._path = self._workdir / f"{RECORDED}-{identity.tobytes().hex()[:10]}"
         if jax.process_index() > min(processes):
             return
+        # The loss and the probes lift 16-bit arithmetic to float32.
         stated = jax.config.values["jax_default_matmul_precision"]
         create = functools.partial(
             Folder.create,
@@ -222,7 +223,8 @@ class Recorder:
             layers=list(groups),
             conditions={
                 "mode": self._mode,
-                "precision": stated or str(jnp.result_type(*jax.tree.leaves(now.params))),
+                "precision": stated
+                or str(jnp.result_type(jnp.float32, *jax.tree.leaves(now.params))),
             },
             provenance=[provenance(devices, 0)],
             journal=0,
@@ -325,7 +327,7 @@ class Recorder:
 
     def _diagnose(self, moment: Moment, optimizer: Any) -> list[dict[str, str]]:
         def loss(model: Any, batch: Any) -> Any:
-            return moment.loss(parameters(model), batch)
+            return moment.loss(parameters(model), batch, lift=False)  # So that an overflow shows.
 
         # The model has its own type again, which an optimizer's masks may follow.
         return findings(loss, moment.model, moment.batch, self._layers, optimizer)

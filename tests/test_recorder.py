@@ -1,7 +1,9 @@
+import contextlib
 import functools
 import os
 import re
 import types
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +23,12 @@ from research.training import live_loss
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32)
 BATCH = {"x": X, "y": X[:, :1] * X[:, 1:2]}
+
+
+@pytest.fixture(autouse=True)
+def no_failure_is_passed_over(monkeypatch):
+    """Where warnings are errors, the recorder only shows its own."""
+    monkeypatch.setattr(warnings, "showwarning", lambda message, *_: pytest.fail(str(message)))
 
 
 @pytest.fixture
@@ -397,7 +405,6 @@ def test_a_model_that_changes_its_mode_is_recorded_in_each(tmp_path, no_report):
     np.testing.assert_allclose(recorder.run.series("train/loss"), expected, rtol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:The recorder could not try the optimizer")
 @pytest.mark.parametrize("kind", ["nnx", "masked", "accumulating", "lbfgs", "plateau", "broken"])
 def test_no_optimizer_loses_the_findings(kind, tmp_path, no_report):
     model = Net(nnx.Rngs(0))
@@ -412,8 +419,41 @@ def test_no_optimizer_loses_the_findings(kind, tmp_path, no_report):
         "plateau": optax.chain(ADAM, optax.contrib.reduce_on_plateau()),
         "broken": optax.GradientTransformation(lambda _: 1 / 0, None),
     }[kind]
-    with research.Recorder(tmp_path, squared_error, optimizer=optimizer) as recorder:
+    told = pytest.warns(match="try the optimizer") if kind == "broken" else contextlib.nullcontext()
+    with told, research.Recorder(tmp_path, squared_error, optimizer=optimizer) as recorder:
         recorder.step(healthy, BATCH)
         recorder.step(model, BATCH)
     findings = recorder.run.findings
     assert list(findings) == [0, 1] and findings[1][0]["kind"] == "non_finite"
+
+
+@pytest.mark.parametrize("stored_as", [jnp.float32, jnp.bfloat16])
+def test_a_16_bit_loop_is_measured_in_the_precision_that_is_stored(stored_as, tmp_path, no_report):
+    def bowl(params, x):
+        return jnp.square(x.astype(jnp.bfloat16) @ params["w"].astype(jnp.bfloat16)).mean()
+
+    start = np.array([1.0, -2.0, 0.5])
+    fields = {"probes": {"step_sweep": 1, "sharpness": 1}, "learning_rate": 0.01}
+    with research.Recorder(tmp_path, bowl, **fields) as recorder:
+        for scale in (1, 0.5):
+            recorder.step({"w": jnp.asarray(scale * start, stored_as)}, X)
+    hessian, run = 2 * np.float64(X).T @ X / len(X), recorder.run
+    gradient = hessian @ start
+    expected = {
+        "train/loss": start @ gradient / 2,
+        "step_sweep/beta": np.linalg.norm(hessian @ gradient) / np.linalg.norm(gradient),
+        "sharpness/value": np.linalg.eigvalsh(hessian)[-1],
+    }
+    for name, value in expected.items():
+        assert run.series(name).attrs["precision"] == "float32"
+        np.testing.assert_allclose(run.series(name)[0], value, rtol=2e-4, err_msg=name)
+    assert run.weights("w").dtype == stored_as and list(run.findings) == [0, 1]
+
+
+def test_the_diagnosis_sees_an_overflow_of_float16(tmp_path, no_report):
+    def loss(params, x):
+        return jnp.square(x.astype(jnp.float16) @ params["w"].astype(jnp.float16)).mean()
+
+    with research.Recorder(tmp_path, loss) as recorder:
+        recorder.step({"w": jnp.full((3, 2), 1e3)}, X)
+    assert recorder.run.findings[0][0]["kind"] == "non_finite"

@@ -53,10 +53,14 @@ class Moment:
         """The batch, in the structure that the user gave."""
         return self.form.batch.fill(self.inputs.examples)
 
-    def loss(self, params: PyTree, batch: Any = None) -> Scalar:
-        """The loss of that step, on its own batch or on another of the same shapes."""
+    def loss(self, params: PyTree, batch: Any = None, lift: bool = True) -> Scalar:
+        """The loss of that step, on its own batch or on another of the same shapes.
+
+        Without `lift`, 16-bit arithmetic stays as the user wrote it.
+        """
         examples = self.inputs.examples if batch is None else split_batch(batch)[0]
-        return self.form.loss(params, self.inputs._replace(examples=examples))
+        loss = dataclasses.replace(self.form.loss, lifts=lift)
+        return loss(params, self.inputs._replace(examples=examples))
 
 
 class _Trace(NamedTuple):

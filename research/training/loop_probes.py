@@ -11,6 +11,7 @@ from research.config import RunConfig
 from research.errors import NoUpdate
 from research.measurements import PROBES
 from research.objective import pure
+from research.tracing.lifting import lift_arrays
 from research.tracing.program import full_precision
 from research.training.live_loss import Moment
 from research.training.step import Step
@@ -48,7 +49,7 @@ class LoopProbes:
         is_overdue = name in self._waiting and number % self._config.probes[name] == 0
         self._waiting.discard(name)
         if PROBES[name].remembers and name not in self._memory:
-            self._memory[name] = jax.tree.map(jnp.zeros_like, now.params)
+            self._memory[name] = jax.tree.map(jnp.zeros_like, lift_arrays(now.params))
 
         def measure(following: Moment | None) -> dict[str, Array]:
             # The loss of another batch is traced in the probe, with its constants compiled in.
@@ -81,9 +82,8 @@ class LoopProbes:
                 if batch is None:
                     return moment.loss(params)
                 self._reads_other_batches.add(name)
-                model = moment.form.as_model(params, moment.inputs.state)
-                other, *arguments = pure(self._loss_fn, model, batch)
-                return other(*arguments)
+                other, _, inputs = pure(self._loss_fn, moment.model, batch)
+                return other(params, inputs)
 
             def next_step() -> Step:
                 self._reads_update.add(name)
@@ -93,7 +93,7 @@ class LoopProbes:
 
             rate = self._config.optimizer.learning_rate
             stated_rate = jnp.asarray(rate) if rate else None
-            given = moment.params, moment.batch, self._layers, loss, next_step
+            given = lift_arrays(moment.params), moment.batch, self._layers, loss, next_step
             return Step(self._config, number, *given, stated_rate, memory=memory)
 
         with full_precision():
