@@ -115,6 +115,8 @@ def histogram(x: Array) -> tuple[Int[Array, " bin"], Scalar, Scalar]:
     If a value is NaN, there are no such bins, and all counts are 0.
     """
     low, high = x.min(), x.max()
+    # A flat array is counted faster, but flattening a sharded one would move it between devices.
+    x = x.ravel() if jax.typeof(x).sharding.mesh.empty else x
     position = (x - low) / jnp.where(high > low, high - low, 1)
     bins = jnp.clip((position * HISTOGRAM_BINS).astype(jnp.int32), 0, HISTOGRAM_BINS - 1)
     return jnp.zeros(HISTOGRAM_BINS, int).at[bins].add(1) * (low <= high), low, high
