@@ -146,11 +146,17 @@ def take_apart(model: Any) -> Parts:
         path_name(keys): i for i, (keys, x) in enumerate(found) if i not in paths and _is_array(x)
     }
 
+    # A complex parameter is trained and measured as its two real parts, on a last axis.
+    complex_leaves = [i for i in paths if jnp.iscomplexobj(leaves[i])]
+    for i in complex_leaves:
+        leaves[i] = jnp.stack([leaves[i].real, leaves[i].imag], -1)
+
     # `rebuild` may be kept for long, so it must not hold the arrays.
     rest = [None if i in paths or _is_array(leaf) else leaf for i, leaf in enumerate(leaves)]
 
     def rebuild(params: PyTree, state: Mapping[str, Any]) -> Any:
         new = dict(zip(jax.tree.leaves(trained), jax.tree.leaves(params), strict=True))
+        new |= {i: jax.lax.complex(new[i][..., 0], new[i][..., 1]) for i in complex_leaves}
         new |= {others[path]: value for path, value in state.items()}
         return assemble(jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(rest)]))
 
@@ -204,7 +210,7 @@ def scalar_loss(result: Any) -> Scalar:
         raise InputError(
             f"The loss has shape {jnp.shape(value)}, but must be a scalar. Return its mean."
         )
-    if not _is_real(value):
+    if not _is_inexact(value) or jnp.iscomplexobj(value):
         raise InputError(
             f"The loss has type {jnp.result_type(value)}, which has no gradient. Return a float."
         )
@@ -270,7 +276,7 @@ def _trainable_paths(tree: PyTree) -> dict[int, tuple[Any, ...]]:
     paths = {
         i: plain_keys(keys)
         for i, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree))
-        if eligible[i] and _is_real(leaf) and "batch_stats" not in plain_keys(keys)
+        if eligible[i] and _is_inexact(leaf) and "batch_stats" not in plain_keys(keys)
     }
     if _has_collections(tree):
         return {i: path[1:] or path for i, path in paths.items() if path[0] == "params"}
@@ -309,5 +315,5 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
-def _is_real(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (_is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating))
+def _is_inexact(leaf: Any) -> bool:
+    return isinstance(leaf, float) or (_is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact))

@@ -43,19 +43,19 @@ class Dataset:
     def digest(self) -> str:
         """A SHA-256 of the content alone: renaming, moving or compressing a file keeps it."""
         digest = hashlib.sha256(f"{self.classes}".encode())
-        for array in leaves([self.x_train, self.y_train, self.x_test, self.y_test]):
+        parts = self.x_train, self.y_train, self.x_test, self.y_test
+        for array in (leaf for part in parts for leaf in _leaves(part)):
             digest.update(f"{array.dtype}{array.shape}".encode())
             digest.update(np.ascontiguousarray(array).view(np.uint8).data)
         return digest.hexdigest()
 
 
-def leaves(tree: Any) -> list[np.ndarray]:
-    """The arrays in nested dicts, lists and tuples. Loading data does not wait for JAX."""
-    if isinstance(tree, dict):
-        tree = [tree[key] for key in sorted(tree)]
-    if isinstance(tree, list | tuple):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    return [] if tree is None else [tree]
+def _leaves(tree: Any) -> list[np.ndarray]:
+    if tree is None or isinstance(tree, np.ndarray):  # Loading arrays does not wait for JAX.
+        return [] if tree is None else [tree]
+    import jax
+
+    return jax.tree.leaves(tree)
 
 
 def check_size(size: int, what: str, fix: str = "Use a subset, or store images as uint8.") -> None:

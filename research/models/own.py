@@ -1,6 +1,7 @@
 """The registry of models, and how a launch gives any of them its mode and its noise."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -33,12 +34,19 @@ def trainable(built: Any, key: Array, use: Callable[[Any, dict[str, Any]], Any])
       use: `use(model, keywords)` calls the model as training will. Linen makes its parameters so.
     """
     if isinstance(built, tuple) and len(built) == 2 and callable(built[1]):
-        return Parts(built[0], {}, Partial(functools.partial(_function, built[1])))
+        params, state, rebuild, _ = take_apart(built[0])
+        if all(jnp.isdtype(jnp.result_type(x), "real floating") for x in jax.tree.leaves(built[0])):
+            params, state, rebuild = built[0], {}, lambda params, state: params  # With its names.
+        return Parts(params, state, Partial(functools.partial(_function, built[1], rebuild)))
     if isinstance(built, linen.Module):
         built = built.clone(**_attributes(built, True))
         init = linen.init(lambda module: use(module, mode_keywords(module, True)), built)
-        params, state, rebuild, _ = take_apart(linen.meta.unbox(jax.jit(init)(key)))
+        variables = linen.meta.unbox(jax.jit(init)(key))
+        kept = {name: tree for name, tree in variables.items() if not _is_sown(name, tree)}
+        params, state, rebuild, _ = take_apart(kept)
         return Parts(params, state, Partial(functools.partial(_linen, built, rebuild)))
+    if isinstance(built, nnx.Module):  # A count that starts as a Python number is state too.
+        nnx.update(built, jax.tree.map(_number_as_array, nnx.state(built)))
     params, state, rebuild, _ = take_apart(built)
     streams = {}
     if isinstance(built, nnx.Module):
@@ -52,6 +60,32 @@ def mode_keywords(function: Any, training: bool, /, **offered: Any) -> dict[str,
     return customary(function, **_flags(training), **offered) if callable(function) else {}
 
 
+def evaluating_default(function: Any) -> str:
+    """The name of its argument for the mode, if leaving that out means evaluation."""
+    names = mode_keywords(function, False)
+    defaults = {name: inspect.signature(function).parameters[name].default for name in names}
+    return next((name for name in names if defaults[name] is names[name]), "")
+
+
+def state_of(model: Any, before: dict[str, Any]) -> dict[str, Any]:
+    """The arrays at the paths of `before`, as a call of the model has left them."""
+    if not before or isinstance(model, functools.partial):  # A function has nowhere to write.
+        return before
+    after = take_apart(model).state
+    return {path: after[path] for path in before}
+
+
+def _is_sown(name: str, collection: PyTree) -> bool:
+    """Whether a Linen collection is the output of one call, and not state for the next."""
+    nodes = jax.tree.leaves(collection, is_leaf=lambda node: isinstance(node, tuple))
+    is_appended = all(type(node) is tuple for node in nodes)
+    return name != "params" and (is_appended or name in ("losses", "metrics"))
+
+
+def _number_as_array(leaf: Any) -> Any:
+    return jnp.asarray(leaf, type(leaf)) if type(leaf) in (bool, int, float) else leaf
+
+
 def _flags(training: bool) -> dict[str, bool]:
     """The customary names of an argument or an attribute that holds the mode, with their values."""
     on = dict.fromkeys(("train", "training", "is_train", "is_training"), training)
@@ -61,13 +95,22 @@ def _flags(training: bool) -> dict[str, bool]:
 
 def _attributes(module: Any, training: bool) -> dict[str, Any]:
     """Those of the flags that a module keeps as attributes."""
-    flags = _flags(training).items()
-    return {name: value for name, value in flags if isinstance(vars(module).get(name), bool)}
+    held, arguments = vars(module), mode_keywords(module, training)
+    # Linen's custom is None for both an attribute and an argument, of which only one is set.
+    is_open = isinstance(module, linen.Module)
+    return {
+        name: value
+        for name, value in _flags(training).items()
+        if isinstance(held.get(name), bool)
+        or (is_open and held.get(name, True) is None and name not in arguments)
+    }
 
 
-def _function(apply: Any, params: PyTree, _: PyTree, key: Array, training: bool) -> Any:
+def _function(
+    apply: Any, rebuild: Any, params: PyTree, state: PyTree, key: Array, training: bool
+) -> Any:
     keywords = mode_keywords(apply, training, key=key if training else None)
-    return functools.partial(apply, params), keywords
+    return functools.partial(apply, rebuild(params, state)), keywords
 
 
 def _linen(
@@ -75,7 +118,7 @@ def _linen(
 ) -> Any:
     variables, module = rebuild(params, state), module.clone(**_attributes(module, training))
     # Linen draws from the "params" stream for any that it is not given.
-    bound = module.bind(variables, rngs={"params": key}, mutable=[*variables.keys() - {"params"}])
+    bound = module.bind(variables, rngs={"params": key}, mutable=linen.DenyList("params"))
     return bound, mode_keywords(module, training)
 
 

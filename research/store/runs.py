@@ -172,8 +172,8 @@ class Run:
     def params(self, step: int) -> dict[Any, Any]:
         """The parameters at a saved step, as nested dicts of NumPy arrays.
 
-        The items of a list have their positions as keys. A run of format 1 or 2 also gives its
-        running statistics, since it did not tell them apart.
+        The items of a list have their positions as keys, and a key with slashes is split at them.
+        A run of format 1 or 2 also gives its running statistics, since it did not tell them apart.
         """
         statistics = self.folder.manifest.get("statistics", [])
         saved = {name: self.weights(name) for name in self.weight_names if name not in statistics}

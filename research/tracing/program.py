@@ -106,6 +106,8 @@ def _describe(value: Any, derivatives: bool) -> str:
         return known[derivatives]
     if isinstance(value, ClosedJaxpr):
         return _describe([value.jaxpr, value.consts], derivatives)
+    if isinstance(value, jax.core.Tracer):  # A derivative's rule may close over one.
+        return str(jax.typeof(value))
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return _describe(jax.random.key_data(value), derivatives)
     if getattr(value, "__array__", None) and not isinstance(value, type):
@@ -135,6 +137,8 @@ def _lines(jaxpr: Jaxpr, derivatives: bool) -> Iterator[str]:
         )
         if equation.primitive.name in _CUSTOM_DERIVATIVES:
             options = [equation.params["call_jaxpr"], derivatives and digest(_rule(equation))]
+        if "callback" in equation.params:  # Its text may not tell one function from another.
+            options.append(f"{LOCAL}{hash(equation.params['callback'])}")
         yield _describe([equation.primitive, read(equation.invars), options], derivatives)
     yield _describe(read(jaxpr.outvars), derivatives)
 
@@ -146,9 +150,13 @@ def _rule(equation: JaxprEqn) -> ClosedJaxpr | None:
     )
     fixed = equation.params["num_consts"]  # These cannot be differentiated.
 
+    def cotangent(x: Any) -> Any:
+        is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
+        return x if is_inexact else np.zeros(x.shape, jax.dtypes.float0)
+
     def pull_back(*inputs: Any) -> Any:
         outputs, backward = jax.vjp(functools.partial(apply, *inputs[:fixed]), *inputs[fixed:])
-        return backward(outputs)
+        return backward(jax.tree.map(cotangent, outputs))
 
     try:
         return jax.make_jaxpr(pull_back)(*(variable.aval for variable in equation.invars))

@@ -113,12 +113,15 @@ def find_sites(
 
 
 def elementwise_leaves(graph: Graph, examples: Sequence[Any]) -> set[int]:
-    """The parameters that meet the data only as offsets, scales or tables, and never as kernels."""
-    found: dict[bool, set[int]] = {True: set(), False: set()}
+    """The parameters that are tables to look up in, or meet the data only as offsets or scales."""
+    tables, offsets, kernels = set[int](), set[int](), set[int]()
     for index, operands in _contacts(graph, _data(graph, examples)).items():
-        is_elementwise = graph.nodes[index].name in {"gather", "concatenate", *SUMS, *SCALINGS}
-        found[is_elementwise].update(*(weights.leaves for weights in operands.values()))
-    return found[True] - found[False]
+        node = graph.nodes[index]
+        found = offsets if node.name in {"concatenate", *SUMS, *SCALINGS} else kernels
+        if node.name == "gather" and len(node.inputs[0].shape) <= 2:  # Else it picks an expert.
+            found = tables
+        found.update(*(weights.leaves for weights in operands.values()))
+    return tables | (offsets - kernels)
 
 
 def _continues(site: Site, layer: str, weights: Weights) -> bool:

@@ -5,22 +5,27 @@ digests from the same libraries mean an edit. Where the libraries have changed t
 is of format 1 or 2, a few stored steps are taken again, and agreement to rounding decides.
 """
 
+import functools
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from research import cpu
+from research.data.batches import Split
 from research.store.folder import Folder
 from research.store.records import OPTIMIZER, WEIGHTS, Track
+from research.tracing.layers import leaf_paths
 from research.tracing.program import LOCAL, digest
 from research.training.loops import BLOCK
 from research.training.programs import Programs
 from research.training.provenance import versions
-from research.training.trainer import Trainer
+from research.training.step import State
+from research.training.trainer import Trainer, state_names
 
+STATES = 21  # The most stored states that are tried.
 STRETCH = 5  # Steps that are taken again from a stored state. Training amplifies rounding.
 MAX_STRETCH = 200  # The same, where the loss was logged so rarely that it takes more to see one.
 ROUNDING = 2e-4  # Of a loss or a weight, as a share of its size.
@@ -53,52 +58,88 @@ def computes_the_same(folder: Folder, programs: Programs, probes: Iterable[str])
     return _reproduces(folder, programs, probes)
 
 
+def name_of_code(programs: Programs, probes: Iterable[str]) -> dict[str, str]:
+    """What a folder keeps. Where no digest can tell two versions apart, their first losses do."""
+    found = digests(programs, probes)
+    if found["training"] == LOCAL:
+        config = programs.config.set(probes={}, log_every=1)
+        trainer = Trainer([config], programs, jax.local_devices()[0])
+        for _ in trainer.chunks(until=2):
+            pass
+        losses = trainer.collect().tracks()["train/loss"].values
+        found["losses"] = " ".join(f"{loss:.4g}" for loss in losses.ravel())
+    return found
+
+
 def _reproduces(folder: Folder, programs: Programs, probes: list[str]) -> bool:
-    """Starts afresh, and again from a few stored states, and compares all that is measured."""
+    """Starts afresh, and again from some stored states, and compares all that is measured."""
     configs = [c.set(probes={name: c.probes[name] for name in probes}) for c in folder.configs]
     trainer = Trainer(configs, programs, jax.local_devices()[0])
     if set(folder.state_tracks) != set(trainer.names):
         return False
+    adrift = functools.cache(functools.partial(_adrift, programs, trainer.state, trainer.train))
+    return all(name in adrift() for name in _differences(folder, trainer))
+
+
+def _differences(folder: Folder, trainer: Trainer) -> Iterator[str]:
+    """The name of each track that comes out otherwise than it was stored."""
     steps, manifest = folder.read_track(trainer.names[0], "steps"), folder.manifest
     stopped_at = manifest["step"] if manifest["checkpoint"] and not manifest["done"] else np.inf
-    stretch = int(np.clip(configs[0].train.log_every + 1, STRETCH, MAX_STRETCH))
-    for index in sorted({0, len(steps) // 2, max(len(steps) - 2, 0), len(steps) - 1}):
-        if index:
+    stretch = int(np.clip(trainer.config.train.log_every + 1, STRETCH, MAX_STRETCH))
+    is_unseeded = isinstance(initializer := trainer.programs.task.initializer, str)
+    for index in np.unique(np.linspace(0, len(steps) - 1, STATES).round().astype(int)):
+        if index or (is_unseeded and initializer != LOCAL):
             saved = {
                 n: folder.open_track(n, "values")[index].read().result() for n in trainer.names
             }
             trainer.restore(int(steps[index]), saved)
         for _ in trainer.chunks(until=min(trainer.step + stretch, stopped_at)):
             pass
-        if not _agree(folder, trainer.collect().tracks()):
-            return False
-    if trainer.step != stopped_at:
-        return True
-    # A run that was stopped early has few losses, and its checkpoint is the best witness.
-    again, saved = trainer.checkpoint(), folder.restore(trainer.names)
-    return all(_is_rounding(folder, saved[name], again[name]) for name in trainer.names)
+        tracks = trainer.collect().tracks()
+        yield from (n for n in tracks.keys() & manifest["tracks"] if not _agrees(folder, n, tracks))
+    if (
+        trainer.step == stopped_at
+    ):  # It may have few losses, and its checkpoint is the best witness.
+        again, saved = trainer.checkpoint(), folder.restore(trainer.names)
+        yield from (n for n in trainer.names if not _is_rounding(folder, saved[n], again[n]))
 
 
-def _agree(folder: Folder, tracks: dict[str, Track]) -> bool:
-    for name in tracks.keys() & folder.manifest["tracks"]:
-        (steps, values, _), prefix = tracks[name], name.partition("/")[0] + "/"
-        if list(values.shape[2:]) != list(folder.manifest["tracks"][name]["shape"]):
-            return False
-        _, ours, theirs = np.intersect1d(steps, folder.read_track(name, "steps"), True, True)
-        stored = folder.open_track(name, "values").oindex[theirs].read().result()
-        if prefix in (WEIGHTS, OPTIMIZER) or name.endswith(("train/loss", "test/loss")):
-            if not _is_rounding(folder, stored, values[ours]):
-                return False
-            continue
-        # A residual or a difference may be only the rounding of the probe's other results.
-        others = [t.values.ravel() for key, t in tracks.items() if key.startswith(prefix)]
-        largest = max((_size(x) for x in others if x.dtype.kind == "f"), default=0)
-        stored = stored.astype(float)
-        with np.errstate(invalid="ignore"):
-            gap = np.abs(stored - values[ours].reshape(stored.shape))
-        if (gap > COARSE_ROUNDING * _size(stored) + 1e-3 * largest + 1e-7).any():
-            return False
-    return True
+def _adrift(programs: Programs, states: State, train: Split) -> set[str]:
+    """The tracks that rounding alone decides.
+
+    A bias before a BatchNorm, or that of attention's keys, has no effect on the loss. Its gradient
+    is rounding, which Adam turns into full steps, and the norm's running mean follows it.
+    """
+    task, (params, state, _) = programs.task, jax.tree.map(lambda x: x[0], states)
+
+    def loss(params: Any, state: Any, train: Split) -> Any:
+        rows = jax.tree.map(lambda rows: rows[0], task.rows(0, range(1)))
+        return task.forward(params, state, task.batch(train, rows, 0, 0), jax.random.key(0))[0]
+
+    gradient = jax.jit(jax.grad(loss))(params, state, train)
+    sizes = np.array([np.abs(leaf).max() for leaf in jax.tree.leaves(gradient)])
+    idle = [
+        path for path, x in zip(leaf_paths(params), sizes, strict=True) if x < 1e-5 * max(sizes)
+    ]
+    endings = [f"/{path}" for path in (*idle, *(p for p in state if idle and p.endswith("mean")))]
+    found = {name for name in state_names(states) if name.endswith(tuple(endings))}
+    return found | ({"test/loss"} if len(endings) > len(idle) else set())
+
+
+def _agrees(folder: Folder, name: str, tracks: dict[str, Track]) -> bool:
+    (steps, values, _), prefix = tracks[name], name.partition("/")[0] + "/"
+    if list(values.shape[2:]) != list(folder.manifest["tracks"][name]["shape"]):
+        return False
+    _, ours, theirs = np.intersect1d(steps, folder.read_track(name, "steps"), True, True)
+    stored = folder.open_track(name, "values").oindex[theirs].read().result().astype(float)
+    if prefix in (WEIGHTS, OPTIMIZER) or name.endswith(("train/loss", "test/loss")):
+        return _is_rounding(folder, stored, values[ours])
+    # A residual or a difference may be only the rounding of the probe's other results.
+    others = [track.values.ravel() for key, track in tracks.items() if key.startswith(prefix)]
+    largest = max((_size(x) for x in others if x.dtype.kind == "f"), default=0)
+    with np.errstate(invalid="ignore"):
+        gap = np.abs(stored - values[ours].reshape(stored.shape))
+    return not (gap > COARSE_ROUNDING * _size(stored) + 1e-3 * largest + 1e-7).any()
 
 
 def _is_rounding(folder: Folder, stored: np.ndarray, again: Any) -> bool:

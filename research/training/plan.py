@@ -26,7 +26,7 @@ from research.training.programs import Programs
 from research.training.task import Task
 
 # These fields decide what is computed only through the traced programs.
-_TRACED = ("data.", "model.", "optimizer.", "train.loss", "train.batch_size")
+_TRACED = ("data.", "model.", "optimizer.", "probe_options.", "train.loss", "train.batch_size")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -101,6 +101,10 @@ class Planner:
         runs = [self.plan_one(config) for config in configs]
         arms = list({id(run.programs): run.programs.config for run in runs}.values())
         swept = [path for path in varying(arms) if path.startswith(_TRACED)]
+        if "model.options" in swept:
+            shared = set.intersection(*(set(arm.model.options) for arm in arms))
+            options = [f"model.options.{name}" for name in shared]
+            swept += [path for path in options if len({repr(arm.get(path)) for arm in arms}) > 1]
         if all(arm.model.name for arm in arms):
             stated = [*stated, *(f"model.{name}" for name in vars(arms[0].model))]
         for path in {*swept, *stated} - {"optimizer.learning_rate"}:
@@ -134,22 +138,21 @@ class Planner:
 
     def _check_it_matters(self, path: str, arms: list[RunConfig], swept: bool) -> None:
         """Compares arms that differ in this field alone, or else each arm with its default."""
-        default, alike = RunConfig().get(path), dict[str, list[RunConfig]]()
+        default, alike = (arms[0] if swept else RunConfig()).get(path), dict[str, list[RunConfig]]()
         for arm in arms:
             plain = arm.set({path: default})
             alike.setdefault(repr(plain), [] if swept or plain == arm else [plain]).append(arm)
         groups = [group for group in alike.values() if len(group) > 1]
-        if groups and all(
-            self._computes(a) == self._computes(b) for a, *rest in groups for b in rest
-        ):
+        computes = functools.partial(self._computes, probes=path.startswith("probe_options."))
+        if groups and all(computes(a) == computes(b) for a, *rest in groups for b in rest):
             raise InputError(
                 f"{path} changes nothing in these runs, which compute the same with each of its "
                 "values. Leave it out, or set the field that makes use of it."
             )
 
-    def _computes(self, config: RunConfig) -> object:
+    def _computes(self, config: RunConfig, probes: bool) -> object:
         with contextlib.suppress(Exception):
             run = self.plan_one(config)
-            found = digests(run.programs, ())["training"]
-            return found, run.task.source.dataset.digest, found == LOCAL and object()
+            found = digests(run.programs, config.probes if probes else ())
+            return found, run.task.source.dataset.digest, LOCAL in found.values() and object()
         return object()  # It equals nothing else.

@@ -24,7 +24,7 @@ from research.store.folder import MANIFEST, Folder, exclusive
 from research.store.runs import Runs
 from research.store.tracking import OnRecord, Tracker
 from research.store.writer import Writer
-from research.training.identity import computes_the_same, digests
+from research.training.identity import computes_the_same, digests, name_of_code
 from research.training.plan import PlannedRun, Planner
 from research.training.provenance import provenance
 from research.training.trainer import Trainer
@@ -237,7 +237,7 @@ def _has_code_of(folder: Folder, run: PlannedRun) -> bool:
 
 
 def _record_code(folder: Folder, run: PlannedRun) -> None:
-    known, now = folder.manifest.get("code", []), digests(run.programs, run.config.probes)
+    known, now = folder.manifest.get("code", []), name_of_code(run.programs, run.config.probes)
     if now not in known:
         folder.update(code=[*known, now])
 

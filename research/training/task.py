@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,12 +16,13 @@ from research.cpu import without_rewrites
 from research.data.batches import Source, Split, batch_indices
 from research.errors import InputError, blamed_on, check_call, customary
 from research.losses import LOSSES, Criterion, Loss
-from research.models.own import MODELS, mode_keywords, trainable
-from research.objective import Parts, scalar_loss, take_apart
+from research.models.own import MODELS, mode_keywords, state_of, trainable
+from research.objective import Parts, path_name, scalar_loss
 from research.tracing.graph import graph_of, multiplications
 from research.tracing.layers import layer_groups, leaf_paths
-from research.tracing.program import LOCAL, Program, run_once, trace
+from research.tracing.program import LOCAL, Program, digest, run_once, trace
 from research.tracing.sites import elementwise_leaves
+from research.training.modes import check_evaluation, check_training
 
 INIT, NOISE, DATA, DIRECTIONS = range(4)  # The independent random streams of a seed.
 INIT_EXAMPLES = 256  # For initializers that are fitted to data.
@@ -83,8 +83,8 @@ class Task:
         self.multiplications = self.parameters
         try:
             self._read_forward_pass()
-            if model.name and source.test:
-                self._check_evaluation_mode()
+            if model.name:
+                self._check_modes()
         except (InputError, Warning):
             raise
         except Exception:  # It is raised again when this run trains, and the others go on.
@@ -112,8 +112,7 @@ class Task:
         with jax.default_matmul_precision(self._precision), without_rewrites():
             model, mode = self._rebuild(params, state, key, training)
             result = self._call_loss(model, mode, batch, key, training)
-        changed = take_apart(model).state if state else {}
-        return scalar_loss(result), (_metrics(result), {path: changed[path] for path in state})
+        return scalar_loss(result), (_metrics(result), state_of(model, state))
 
     def rows(self, seed: int, steps: range) -> np.ndarray | None:
         """The training examples of each of these steps. None means all that there are."""
@@ -123,9 +122,16 @@ class Task:
     @functools.cached_property
     def initializer(self) -> Any:
         """`init` as a traced program, or a mark that the builder cannot be traced."""
-        with contextlib.suppress(jax.errors.JAXTypeError):
-            arguments = self._init_arguments(0, self.source.train)
+        arguments = self._init_arguments(0, self.source.train)
+
+        def traced() -> Program:
             return trace(lambda *given: self._build(*given)[:2], *arguments, derivatives=False)
+
+        with contextlib.suppress(jax.errors.JAXTypeError):
+            program = traced()
+            # What a builder draws from NumPy without a seed is no part of its code.
+            is_unseeded = self._model.name and digest(program) != digest(traced())
+            return program.code.digest if is_unseeded else program
         return LOCAL
 
     @functools.cached_property
@@ -194,29 +200,15 @@ class Task:
         paths, groups = leaf_paths(params), layer_groups(loss, params)
         self.layers = {name: [paths[leaf] for leaf in leaves] for name, leaves in groups.items()}
 
-    def _check_evaluation_mode(self) -> None:
-        """A model may keep its mode where a launch does not know to set it."""
-        faults = []
+    def _check_modes(self) -> None:
+        def call(params: PyTree, state: PyTree, batch: PyTree, key: Array, training: bool) -> Any:
+            model, mode = self._rebuild(params, state, key, training)
+            return self._call_loss(model, mode, batch, jax.random.key(0), training), model
 
-        def loss(key: Array) -> Scalar:
-            params, state, batch = jax.tree.map(jnp.zeros_like, (*self.shapes, self.example))
-            model, mode = self._rebuild(params, state, key, False)
-            result = self._call_loss(model, mode, batch, jax.random.key(0), False)
-            after = take_apart(model).state if state else {}
-            if any(path.endswith("mean") and after[path] is not state[path] for path in state):
-                faults.append("normalizes by the batch's statistics")
-            return scalar_loss(result)
-
-        if graph_of(loss, jax.random.key(0)).result.learned:
-            faults.append("draws random numbers, as dropout does")
-        message = (
-            f"In evaluation, the model {self._model.name!r} still {' and '.join(faults)}. Give its "
-            "call an argument `train`, and use that for the mode."
-        )
-        if faults and self.criterion.by_example:
-            raise InputError(message)
-        if faults:  # With a loss of one's own, such as a VAE's, that may be meant.
-            warnings.warn(f"{message} Until then, its test series are noisy.", stacklevel=2)
+        about = self._model.name, call, (*self.shapes, self.example)
+        check_training(*about, is_told=bool(mode_keywords(self.criterion.function, True, mode={})))
+        if self.source.test:
+            check_evaluation(*about, is_own_loss=not self.criterion.by_example)
 
 
 def _criterion(entry: Any, source: Source, batch_size: int) -> tuple[Loss, int | None]:
@@ -232,6 +224,7 @@ def _metrics(result: Any) -> dict[str, Scalar]:
     found = result[1] if isinstance(result, tuple | list) and len(result) > 1 else {}
     if not isinstance(found, Mapping):
         raise InputError("A loss must return a scalar, or (scalar, {name: number}).")
+    found = {path_name(keys): value for keys, value in jax.tree.leaves_with_path(dict(found))}
     for name, value in found.items():
         if name == "loss" or "@" in name or jnp.size(value) != 1:
             raise InputError(

@@ -57,7 +57,7 @@ class Trainer:
         rates = [config.optimizer.learning_rate for config in configs]
         self._settings = Settings(np.array(self._seeds, np.uint32), np.array(rates))
         self.state = self._initial_state()
-        self.names = _state_names(self.state)
+        self.names = state_names(self.state)
         self.memory = {name: self._blank() for name in self.config.probes if PROBES[name].remembers}
         self.batch = self._put(task.sampler)
         self.options = loops.Options(
@@ -195,7 +195,7 @@ def _stack(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-def _state_names(state: State) -> list[str]:
+def state_names(state: State) -> list[str]:
     """A name for each leaf, in the order of `jax.tree.leaves`."""
     prefixes = State(WEIGHTS, WEIGHTS, OPTIMIZER)
     return [
