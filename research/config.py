@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -231,6 +232,12 @@ def check_run_count(count: int) -> None:
         raise InputError(
             f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Split it up."
         )
+
+
+def is_mirrored(dataset: str) -> bool:
+    """Whether a mirror image has the same class in this set, as a digit or a sign has not."""
+    name = re.split("[/:@]", dataset)[0]
+    return name in ("cifar10", "cifar100", "fashion_mnist", "imagenette", "stl10")
 
 
 def varying(configs: Iterable[RunConfig]) -> list[str]:

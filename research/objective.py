@@ -129,18 +129,22 @@ def pure(loss: Callable[..., Any], model: Any, batch: Any = None, lift: bool = T
     return Objective(PureLoss(program.code, lift), lift_arrays(params) if lift else params, inputs)
 
 
-def take_apart(model: Any) -> Parts:
-    """Separates what is trained from the rest. The model itself is left as it is."""
+def take_apart(model: Any, all_parameters: bool = False) -> Parts:
+    """Separates what is trained from the rest. The model itself is left as it is.
+
+    With `all_parameters`, a key "params" does not mean that the arrays beside it are fixed.
+    """
     tree, assemble, graph = _as_pytree(model)
     found, structure = jax.tree.flatten_with_path(tree)
-    leaves, paths = [leaf for _, leaf in found], _trainable_paths(tree)
+    has_collections = _has_collections(tree) and not all_parameters
+    leaves, paths = [leaf for _, leaf in found], _trainable_paths(tree, has_collections)
     if not paths:
         raise InputError(
             f"The model, of type {type(model).__name__}, has no floating-point parameters. "
             "Pass an NNX module, a bound Linen module or a pytree of arrays."
         )
     # Both trees hold, in place of each array, its index among the leaves.
-    is_plain = tree is model and len(paths) == len(leaves) and not _has_collections(tree)
+    is_plain = tree is model and len(paths) == len(leaves) and not has_collections
     trained = jax.tree.unflatten(structure, range(len(leaves))) if is_plain else _nest(paths)
     others = {
         path_name(keys): i for i, (keys, x) in enumerate(found) if i not in paths and _is_array(x)
@@ -264,7 +268,7 @@ def _has_collections(tree: PyTree) -> bool:
     return isinstance(held, Mapping)
 
 
-def _trainable_paths(tree: PyTree) -> dict[int, tuple[Any, ...]]:
+def _trainable_paths(tree: PyTree, has_collections: bool) -> dict[int, tuple[Any, ...]]:
     """The keys that lead to each trainable leaf, by its index among all the leaves."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
     only_params = isinstance(tree, nnx.State)  # There, a bare array is a buffer.
@@ -278,7 +282,7 @@ def _trainable_paths(tree: PyTree) -> dict[int, tuple[Any, ...]]:
         for i, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree))
         if eligible[i] and _is_inexact(leaf) and "batch_stats" not in plain_keys(keys)
     }
-    if _has_collections(tree):
+    if has_collections:
         return {i: path[1:] or path for i, path in paths.items() if path[0] == "params"}
     return paths
 

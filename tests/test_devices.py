@@ -135,7 +135,7 @@ for shard in (False, True):
     research.run_sweep([config], f"{sys.argv[2]}/{shard}", shard_batch=shard)
 (run,) = Planner().plan([config.set(conv=(), hidden=(8,), batch_size=16)])
 t = Trainer([run.config], run.programs, jax.sharding.Mesh(jax.devices(), ("batch",)))
-advance = jax.jit(lambda *given: loops.advance(t.options, *given))
+advance = jax.jit(lambda *given: loops.advance(t.options._replace(tiny_on_cpu=False), *given))
 lowered = advance.lower((t.state, t.feed()), run.programs.update, t.batch, t.train, 0, 1)
 assert "all-reduce" in lowered.compile().as_text()
 

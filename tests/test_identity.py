@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import research
 from research.data import batches
@@ -27,6 +28,7 @@ from research.models.own import MODELS
 from research.optimizers import OPTIMIZERS, SCHEDULES
 from research.training import identity, task
 from research.training.plan import Planner
+from research.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests" / "stored"
@@ -217,6 +219,7 @@ def test_old_formats_resume_where_the_code_computes_the_same(version, tmp_path, 
         ({}, "model.dense_pieces", [2, 3]),
         ({"hidden": ()}, "model.activation", ["relu", "tanh"]),
         ({}, "train.batch_size", [4, None]),
+        ({}, "probe_options.step_sizes", [(1.0,), (2.0,)]),
     ],
 )
 def test_sweeping_a_field_that_changes_nothing_is_refused(fields, path, values, tmp_path):
@@ -250,3 +253,68 @@ def test_the_disk_cache_drops_cut_entries_and_the_oldest_over_its_limit(tmp_path
     monkeypatch.setattr(cache, "MAX_BYTES", cut.stat().st_size + whole[newest])
     cache.tidy(folder)
     assert set(folder.glob("*-cache")) == {cut, newest}
+
+
+LINEAR = XOR.set({"model.name": "mine"}, hidden=(200, 100), norm="none", probes={})
+
+
+class Scaler:
+    def __init__(self, factor):
+        self.factor = np.float32(factor)
+
+    def __repr__(self):
+        return "Scaler"
+
+    def __call__(self, x):
+        return self.factor * np.asarray(x)
+
+
+def test_code_that_no_trace_shows_is_still_told_apart(tmp_path):
+    def launch(factor, seed=0, **fields):
+        def apply(params, x):
+            return jax.pure_callback(Scaler(factor), x, x, vmap_method="sequential") @ params
+
+        MODELS["mine"] = lambda config, shape, outputs, rngs: (rngs.normal((2, 2)), apply)
+        return research.run_sweep([LINEAR.set(seed=seed, **fields)], tmp_path)[0].path
+
+    assert launch(1) == launch(1)
+    launch(1, seed=1)
+    assert research.load(tmp_path).series("train/loss").sizes["seed"] == 2
+    launch(3, seed=2)
+    with pytest.raises(MissingRuns, match="different code"):
+        research.load(tmp_path).series("train/loss")
+    assert launch(1) != launch(3)
+    # The trace still tells an edit that the steps which are taken again would not reach.
+    before = launch(1, steps=40, weights_every=0)
+    SCHEDULES["constant"] = lambda *_: lambda step: 1.0 - 0.5 * (step == 39)
+    assert launch(1, steps=40, weights_every=0) != before
+
+
+def test_a_builder_that_draws_without_a_seed_keeps_its_run(tmp_path):
+    MODELS["mine"] = lambda *_: (np.random.default_rng().normal(size=(2, 2)), lambda w, x: x @ w)
+    first, again = (research.run_sweep([LINEAR], tmp_path)[0] for _ in range(2))
+    assert first.path == again.path
+
+
+def test_a_bias_that_only_rounding_moves_does_not_hide_an_unchanged_run(tmp_path, monkeypatch):
+    def build(config, shape, outputs, rngs):
+        return nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), nnx.BatchNorm(2, rngs=rngs))
+
+    MODELS["mine"], config = build, LINEAR.set({"optimizer.name": "adam"}, weights_every=2)
+    (run,) = research.run_sweep([config], tmp_path)
+    programs = Planner().plan([config])[0].programs
+    state = Trainer([config], programs, jax.devices()[0]).state
+    adrift = identity._adrift(programs, state, programs.task.source.train)
+    weights = {name for name in adrift if name.startswith("weights/")}
+    assert weights == {"weights/layers/0/bias", "weights/layers/1/mean"}
+    # Another order of the examples in a batch changes nothing but the rounding.
+    monkeypatch.setattr(task, "batch_indices", lambda *a: batches.batch_indices(*a)[:, ::-1])
+    monkeypatch.setattr(identity, "versions", lambda: "another release")
+    assert research.run_sweep([config], tmp_path)[0].path == run.path
+
+
+def test_an_idle_option_is_refused_beside_one_that_matters():
+    MODELS["mine"] = lambda *_, scale, idle: (jnp.ones((2, 2)), lambda w, x: scale * x @ w)
+    configs = [LINEAR.set(options={"scale": a, "idle": b}) for a in (1, 2) for b in (1, 2)]
+    with pytest.raises(InputError, match=r"options\.idle changes nothing"):
+        Planner().plan(configs)

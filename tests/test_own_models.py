@@ -211,3 +211,90 @@ def test_weight_decay_acts_on_kernels_whatever_their_names(base, tmp_path):
     for name in run.weight_names:
         factor = 0.95**3 if name in ("ws", "attention/kernel") else 1
         np.testing.assert_allclose(run.weights(name)[-1], factor * run.weights(name)[0], rtol=1e-5)
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.linear, self.drop = nnx.Linear(3, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x, train=False):
+        return self.drop(self.linear(x), deterministic=not train).mean((1, 2))
+
+
+class Waiting(linen.Module):
+    @linen.compact
+    def __call__(self, x, train=False):
+        return linen.Dropout(0.5)(linen.Dense(3)(x.mean((1, 2))), not train)
+
+
+@pytest.mark.parametrize(
+    ("build", "loss", "fix"),
+    [
+        (Block, "mine", "your loss an argument"),
+        (lambda _: Waiting(), "mine", "your loss an argument"),
+        (lambda rngs: nnx.Sequential(Block(rngs)), "cross_entropy", "pass it down"),
+        (lambda _: linen.Sequential([Waiting()]), "cross_entropy", "pass it down"),
+    ],
+)
+def test_a_model_is_never_trained_in_evaluation_mode(build, loss, fix, base):
+    MODELS["mine"] = lambda config, shape, outputs, rngs: build(rngs)
+    LOSSES["mine"] = lambda model, batch: model(batch[0]).var()
+    LOSSES["told"] = lambda model, batch, mode: model(batch[0], **mode).var()
+    with pytest.raises(research.InputError, match=fix):
+        Planner().plan([base.set({"model.name": "mine"}, loss=loss)])
+    if loss == "mine":
+        Planner().plan([base.set({"model.name": "mine"}, loss="told")])
+
+
+class Changing(nnx.Module):
+    def __init__(self, config, shape, outputs, rngs):
+        self.count, self.target = nnx.Variable(0), nnx.Param(jax.numpy.ones(()))
+        self.z = nnx.Param(jax.numpy.array([1 + 2j]))
+
+
+def test_counters_complex_parameters_and_assigned_ones_all_move(base, tmp_path):
+    def loss(model, batch, train):
+        if train:
+            model.count[...] += 1
+            model.target[...] = model.target[...] / 2
+        return (abs(model.z[...]) ** 2).sum(), {"z": {"real": model.z[0].real}}
+
+    MODELS["mine"], LOSSES["mine"] = Changing, loss
+    (run,) = research.run_sweep([base.set({"model.name": "mine"}, loss="mine", steps=3)], tmp_path)
+    assert run.weights("count")[-1] == 3 and run.weights("target")[-1] == 1 / 8
+    np.testing.assert_allclose(run.weights("z")[-1], 0.8**3 * np.array([[1, 2]]), rtol=1e-6)
+    np.testing.assert_allclose(run.series("train/z/real"), 0.8 ** np.arange(4), rtol=1e-6)
+    model = Changing(None, None, None, None)
+    found = research.sharpness(lambda model: (abs(model.z[...]) ** 2).sum(), model)
+    assert found.value == pytest.approx(2, rel=1e-4)
+
+
+class Sowing(linen.Module):
+    deterministic: bool | None = None
+
+    @linen.compact
+    def __call__(self, x):
+        self.sow("penalties", "size", self.param("w", lambda _: 1.0) ** 2)
+        return linen.Dropout(0.5)(x, self.deterministic)
+
+
+def test_what_linen_sows_is_that_of_the_present_step(base, tmp_path):
+    def loss(model, batch):
+        model(batch[0])
+        (size,) = model.variables["penalties"]["size"]
+        return size
+
+    MODELS["mine"], LOSSES["mine"] = lambda *_: Sowing(), loss
+    (run,) = research.run_sweep([base.set({"model.name": "mine"}, loss="mine", steps=3)], tmp_path)
+    np.testing.assert_allclose(run.series("train/loss"), 0.64 ** np.arange(4), rtol=1e-5)
+
+
+def test_experts_are_decayed_and_a_tied_table_is_not(base):
+    def apply(p, x):
+        tokens = p["order"][(2 * x[:, 0, 0, 0]).astype(int)]
+        return jax.numpy.einsum("bi,bio->bo", p["wte"][tokens], p["experts"][tokens]) @ p["wte"].T
+
+    params = {"wte": np.ones((3, 2)), "experts": np.ones((3, 2, 2)), "order": np.arange(3)}
+    MODELS["mine"] = lambda *_: (params, apply)
+    task = Planner().plan([base.set({"model.name": "mine"})])[0].task
+    assert task.kernels(task.shapes[0]) == {"experts": True, "wte": False}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import research
-from research.tracing.program import LOCAL, digest, trace
+from research.tracing.program import LOCAL, digest, portable, trace
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -50,7 +50,7 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_a_digest_changes_exactly_with_what_is_computed(family):
     first, again, other = (digest(trace(family(n), X)) for n in (1, 1, 2))
-    assert first == again != other and not first.startswith(LOCAL)
+    assert first == again != other and LOCAL not in first
 
 
 def test_another_process_finds_the_same_digests():
@@ -62,7 +62,12 @@ def test_another_process_finds_the_same_digests():
 
 
 def test_a_call_into_python_is_known_to_hold_in_one_process_only():
-    assert digest(trace(lambda x: jax.pure_callback(lambda y: y, x, x), X)).startswith(LOCAL)
+    def calling(callback, factor=1):
+        return digest(trace(lambda x: factor * jax.pure_callback(callback, x, x), X))
+
+    sine, cosine, doubled = calling(np.sin), calling(np.cos), calling(np.sin, 2)
+    assert LOCAL in sine and sine != cosine
+    assert portable(sine) == portable(cosine) != portable(doubled)
 
 
 def test_closed_over_arrays_are_arguments_of_one_compiled_program():
@@ -97,3 +102,15 @@ def test_a_probe_follows_an_edit_to_a_derivative_rule():
         rounded = straight_through(slope)
         found = research.step_sweep(lambda w, x: rounded(w * x).sum(), 1.0, [0.1], batch=X)  # noqa: B023
         assert found.gradient_norm == pytest.approx(slope * X.sum())
+
+
+def test_a_rule_counts_beside_an_integer_result_or_a_traced_closure():
+    def program(slope):
+        def loss(x, bound):
+            quantize = jax.custom_vjp(lambda x: (x.round(), x.argmax()))
+            quantize.defvjp(lambda x: (quantize(x), bound), lambda b, g: (slope * b * g[0],))
+            return quantize(x)[0].sum()
+
+        return trace(loss, X, 1.0).code
+
+    assert program(1.0) == program(1.0) != program(5.0)

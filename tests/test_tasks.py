@@ -153,3 +153,34 @@ def test_mistakes_are_explained(registry, entry, message):
     registry["mine"] = entry
     with pytest.raises(research.InputError, match=message):
         Planner().plan([BASE])
+
+
+def test_every_part_of_a_pytree_is_trained_but_for_running_statistics(tmp_path):
+    start = {"params": {"w": 1.0}, "temperature": 1.0, "batch_stats": {"var": 1.0}}
+    MODELS["mine"] = lambda *_: start
+    LOSSES["mine"] = lambda model, batch: sum(jax.tree.leaves(model))
+    (run,) = research.run_sweep([BASE.set(steps=2)], tmp_path)
+    last = {name: run.weights(name)[-1] for name in run.weight_names}
+    assert last == pytest.approx({"params/w": 0.8, "temperature": 0.8, "batch_stats/var": 1})
+
+
+def test_a_pair_of_modules_is_one_model_with_a_mode():
+    MODELS["mine"] = lambda c, s, o, rngs: (
+        nnx.Linear(3, 9, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs),
+    )
+    LOSSES["mine"] = lambda model, batch: model[1](model[0](batch["x"])).var()
+    task = Planner().plan([BASE])[0].task
+    given = *task.init(0, task.source.train), HELD_OUT
+    for training, distinct in ((True, 2), (False, 1)):
+        losses = {task.loss(*given, jax.random.key(i), training)[0].item() for i in range(2)}
+        assert len(losses) == distinct
+
+
+def test_rows_that_numpy_draws_would_never_change_and_are_refused():
+    def draw(key, size):
+        return {"x": POINTS["x"][RNG.integers(50, size=size)] + jax.random.normal(key, (size, 3))}
+
+    data.DATASETS["mine"] = lambda _: data.from_function(draw)
+    with pytest.raises(research.InputError, match=r"only with jax\.random"):
+        Planner().plan([BASE])

@@ -1,7 +1,6 @@
 """A batch is a function of the seed and the step, so arms pair up and runs resume exactly."""
 
 import functools
-import re
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from research.config import DataConfig
+from research.config import DataConfig, is_mirrored
 from research.data.dataset import Dataset
 from research.errors import InputError, check_call, customary
+from research.tracing.program import digest, portable, trace
 
 CROP_PADDING = 4
-# In these sets a mirror image has the same class. In digits, letters and signs it has not.
-MIRRORED = ("cifar10", "cifar100", "fashion_mnist", "imagenette", "stl10")
 
 
 class Split(NamedTuple):
@@ -59,11 +57,17 @@ class Source:
         if config.augment and self.train.x.ndim != 4:
             raise InputError("data.augment needs images. Set it to false.")
         if self.dataset.draw:
-            traced = jax.make_jaxpr(self.draw, 1)(jax.random.key(0), batch_size or 1, 0).jaxpr
+            first, again = (
+                trace(lambda key, step: self.draw(key, batch_size or 1, step), jax.random.key(0), 0)
+                for _ in range(2)
+            )
+            traced = first.code.jaxpr
             read = [atom for equation in traced.eqns for atom in equation.invars]
-            if not batch_size or not any(atom is v for atom in read for v in traced.invars):
+            uses_key = any(atom is v for atom in read for v in traced.invars)
+            # What NumPy draws would be drawn once, for all steps, and makes two traces differ.
+            if not batch_size or not uses_key or portable(digest(first)) != portable(digest(again)):
                 raise InputError(
-                    "It needs a train.batch_size, and must draw with jax.random from the key that "
+                    "It needs a train.batch_size, and must draw only with jax.random, from the key that "
                     "it is given. For fixed examples, use from_examples."
                 )
 
@@ -75,8 +79,8 @@ class Source:
         x = scale_inputs(x, split, self.config.scaling)
         if not self.config.augment or key is None:
             return x, y
-        is_mirrored = re.split("[/:@]", self.dataset.name)[0] in MIRRORED
-        return augment(x, key, is_mirrored if self.config.flip is None else self.config.flip), y
+        flip = self.config.flip
+        return augment(x, key, is_mirrored(self.dataset.name) if flip is None else flip), y
 
     def draw(self, key: Array, size: int, step: Any) -> PyTree:
         """A batch from the data set's own function."""

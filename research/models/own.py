@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 
 from research.errors import customary
 from research.models.build import build_network
-from research.objective import Parts, path_name, take_apart
+from research.objective import Parts, parameters, path_name, take_apart
 
 MODELS: dict[str, Callable[..., Any]] = {"": build_network}
 """Each is `build(config, input_shape, outputs, rngs, **options)`, with `config` a `ModelConfig`.
@@ -33,10 +33,13 @@ def trainable(built: Any, key: Array, use: Callable[[Any, dict[str, Any]], Any])
       key: Draws a Linen module's parameters.
       use: `use(model, keywords)` calls the model as training will. Linen makes its parameters so.
     """
-    if isinstance(built, tuple) and len(built) == 2 and callable(built[1]):
-        params, state, rebuild, _ = take_apart(built[0])
-        if all(jnp.isdtype(jnp.result_type(x), "real floating") for x in jax.tree.leaves(built[0])):
-            params, state, rebuild = built[0], {}, lambda params, state: params  # With its names.
+    if (
+        isinstance(built, tuple)
+        and len(built) == 2
+        and callable(built[1])
+        and not _modules(built[1])
+    ):
+        params, state, rebuild, _ = take_apart(built[0], all_parameters=True)
         return Parts(params, state, Partial(functools.partial(_function, built[1], rebuild)))
     if isinstance(built, linen.Module):
         built = built.clone(**_attributes(built, True))
@@ -45,11 +48,11 @@ def trainable(built: Any, key: Array, use: Callable[[Any, dict[str, Any]], Any])
         kept = {name: tree for name, tree in variables.items() if not _is_sown(name, tree)}
         params, state, rebuild, _ = take_apart(kept)
         return Parts(params, state, Partial(functools.partial(_linen, built, rebuild)))
-    if isinstance(built, nnx.Module):  # A count that starts as a Python number is state too.
-        nnx.update(built, jax.tree.map(_number_as_array, nnx.state(built)))
-    params, state, rebuild, _ = take_apart(built)
+    for module in _modules(built):  # A count that starts as a Python number is state too.
+        nnx.update(module, jax.tree.map(_number_as_array, nnx.state(module)))
+    params, state, rebuild, _ = take_apart(built, all_parameters=True)
     streams = {}
-    if isinstance(built, nnx.Module):
+    if _modules(built):
         found = jax.tree.leaves_with_path(nnx.state(built, nnx.RngState))
         streams = {path_name(keys): jax.typeof(state.pop(path_name(keys))) for keys, _ in found}
     return Parts(params, state, Partial(functools.partial(_nnx, rebuild, streams)))
@@ -69,10 +72,24 @@ def evaluating_default(function: Any) -> str:
 
 def state_of(model: Any, before: dict[str, Any]) -> dict[str, Any]:
     """The arrays at the paths of `before`, as a call of the model has left them."""
-    if not before or isinstance(model, functools.partial):  # A function has nowhere to write.
+    if not before or not (isinstance(model, linen.Module) or _modules(model)):  # It cannot write.
         return before
     after = take_apart(model).state
     return {path: after[path] for path in before}
+
+
+def written(model: Any, before: PyTree) -> dict[str, Array]:
+    """The parameters that a call has assigned to, such as those of a target network, by path."""
+    if not _modules(model):
+        return {}
+    pairs = zip(jax.tree.leaves_with_path(parameters(model)), jax.tree.leaves(before), strict=True)
+    return {path_name(keys): new for (keys, new), old in pairs if new is not old}
+
+
+def _modules(model: Any) -> list[nnx.Module]:
+    """The NNX modules that a model is, or holds as a dict or a tuple does."""
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Module))
+    return [node for node in nodes if isinstance(node, nnx.Module)]
 
 
 def _is_sown(name: str, collection: PyTree) -> bool:
@@ -132,11 +149,11 @@ def _nnx(
         return jax.random.split(rngs(), like.shape) if is_key else jnp.zeros(like.shape, like.dtype)
 
     model = rebuild(params, state | {path: fresh(like) for path, like in streams.items()})
-    if isinstance(model, nnx.Module):
-        for _, module in nnx.iter_modules(model):
+    for outer in _modules(model):
+        for _, module in nnx.iter_modules(outer):
             for name, value in _attributes(module, training).items():
                 setattr(module, name, value)
             if hasattr(module, "noise_key"):
                 module.noise_key = key if training else None
-        (type(model).train if training else type(model).eval)(model)  # An attribute may hide these.
+        (type(outer).train if training else type(outer).eval)(outer)  # An attribute may hide these.
     return model, mode_keywords(model, training, rngs=rngs)

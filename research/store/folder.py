@@ -20,7 +20,7 @@ import filelock
 import numpy as np
 import tensorstore as ts
 
-from research.config import RECORDED, RunConfig
+from research.config import RECORDED, RunConfig, is_mirrored
 from research.errors import InputError
 from research.store import journal
 from research.store.reader import open_array
@@ -117,6 +117,12 @@ def _without_defaults(config: RunConfig) -> RunConfig:
     return RunConfig.of_a_loop().set(stated | {"steps": config.train.steps})
 
 
+def _with_flips(config: RunConfig) -> RunConfig:
+    """Formats 1 and 2 mirrored the images of any data that they augmented."""
+    is_unusual = config.data.augment and not is_mirrored(config.data.name)
+    return config.set(flip=True) if is_unusual else config
+
+
 class Folder:
     """Reads and writes the files of one run folder.
 
@@ -132,6 +138,8 @@ class Folder:
         self.configs = [RunConfig.from_dict(fields) for fields in self.manifest["configs"]]
         if self.manifest["format"] < 3 and self.configs[0].model.name == RECORDED:
             self.configs = [_without_defaults(self.configs[0])]
+        if self.manifest["format"] < 3:
+            self.configs = [_with_flips(config) for config in self.configs]
         self._series: dict[str, list[np.ndarray]] = {}
         # Keeps each segment's index, which every array in it would otherwise read again.
         self._cache = ts.Context({"cache_pool": {"total_bytes_limit": 2**18}})

@@ -8,6 +8,7 @@ cache of `jax.jit` is keyed on the trace, with the arrays that it closed over as
 import dataclasses
 import functools
 import hashlib
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -19,10 +20,10 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jaxtyping import PyTree
 
-# Starts the digest of a program that calls back into Python, which holds in one process only.
-LOCAL = "local:"
+# In a text or a digest, this begins a part that holds in one process only, as an address does.
+LOCAL = " at 0x"
 # These options of an equation change no value, or repeat what its jaxpr says.
-_IGNORED = frozenset({"name", "policy", "computation"})
+_IGNORED = frozenset({"name", "policy", "computation", "callback"})
 _CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
@@ -88,8 +89,13 @@ def full_precision() -> AbstractContextManager[Any]:
 def digest(value: Any, derivatives: bool = False) -> str:
     """A hash of programs, jaxprs, arrays and plain values, or of nested lists of them."""
     text = _describe(value, derivatives)
-    prefix = LOCAL if " at 0x" in text or LOCAL in text else ""
-    return prefix + hashlib.sha256(text.encode()).hexdigest()
+    versions = [text, portable(text)] if LOCAL in text else [text]
+    return LOCAL.join(hashlib.sha256(each.encode()).hexdigest() for each in reversed(versions))
+
+
+def portable(text: str) -> str:
+    """What is left of a digest in another process. That tells all but a callback's own code."""
+    return re.sub(f"{LOCAL}[0-9a-f]*", "", text)
 
 
 # A jitted function has one jaxpr however often it is called, and that may be very large.
@@ -137,8 +143,8 @@ def _lines(jaxpr: Jaxpr, derivatives: bool) -> Iterator[str]:
         )
         if equation.primitive.name in _CUSTOM_DERIVATIVES:
             options = [equation.params["call_jaxpr"], derivatives and digest(_rule(equation))]
-        if "callback" in equation.params:  # Its text may not tell one function from another.
-            options.append(f"{LOCAL}{hash(equation.params['callback'])}")
+        if "callback" in equation.params:  # No trace shows what it does.
+            options.append(f"{LOCAL}{abs(hash(equation.params['callback'])):x}")
         yield _describe([equation.primitive, read(equation.invars), options], derivatives)
     yield _describe(read(jaxpr.outvars), derivatives)
 

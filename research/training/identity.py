@@ -18,13 +18,14 @@ from research.data.batches import Split
 from research.store.folder import Folder
 from research.store.records import OPTIMIZER, WEIGHTS, Track
 from research.tracing.layers import leaf_paths
-from research.tracing.program import LOCAL, digest
+from research.tracing.program import LOCAL, digest, portable
 from research.training.loops import BLOCK
 from research.training.programs import Programs
 from research.training.provenance import versions
 from research.training.step import State
 from research.training.trainer import Trainer, state_names
 
+PARTIAL = " and Python"  # Ends the digest of a program that calls back into it.
 STATES = 21  # The most stored states that are tried.
 STRETCH = 5  # Steps that are taken again from a stored state. Training amplifies rounding.
 MAX_STRETCH = 200  # The same, where the loss was logged so rarely that it takes more to see one.
@@ -37,21 +38,26 @@ def digests(programs: Programs, probes: Iterable[str]) -> dict[str, str]:
     task, train = programs.task, programs.task.source.train
     found = {name: digest(programs.probe(name)) for name in probes}
     guessing = f"{task.criterion.guessing or 0:.4g}"  # Its last digits depend on the machine.
-    on_host = task.rows(0, range(BLOCK)), train.mean, train.std, guessing
+    on_host: tuple[Any, ...] = task.rows(0, range(BLOCK)), train.mean, train.std, guessing
+    on_host += (jax.config.values["jax_threefry_partitionable"],)  # No trace shows it.
     traced = task.initializer, task.sampler, programs.update, programs.evaluate
     found["training"] = digest([*traced, *on_host])
     libraries = [versions(), platform.machine(), jax.default_backend(), cpu.active_rewrites()]
     found["libraries"] = digest(libraries)
-    return {part: LOCAL if text.startswith(LOCAL) else text for part, text in found.items()}
+    return {part: portable(text) + PARTIAL * (LOCAL in text) for part, text in found.items()}
+
+
+def is_partial(found: dict[str, str]) -> bool:
+    """Whether some code is hidden from these digests, so that equal ones prove nothing."""
+    return any(text.endswith(PARTIAL) for text in found.values())
 
 
 def computes_the_same(folder: Folder, programs: Programs, probes: Iterable[str]) -> bool:
     """Whether the folder's training, and these of its probes, are what the programs compute."""
     now = digests(programs, probes := list(probes))
-    parts = [part for part, text in now.items() if part != "libraries" and text != LOCAL]
     for stored in folder.manifest.get("code", []):
-        equal = all(stored.get(part) == now[part] for part in parts)
-        if equal and LOCAL not in now.values():
+        equal = all(stored.get(part) == now[part] for part in now if part != "libraries")
+        if equal and not is_partial(now):
             return True
         if not equal and stored["libraries"] == now["libraries"]:
             return False
@@ -61,7 +67,7 @@ def computes_the_same(folder: Folder, programs: Programs, probes: Iterable[str])
 def name_of_code(programs: Programs, probes: Iterable[str]) -> dict[str, str]:
     """What a folder keeps. Where no digest can tell two versions apart, their first losses do."""
     found = digests(programs, probes)
-    if found["training"] == LOCAL:
+    if found["training"].endswith(PARTIAL):
         config = programs.config.set(probes={}, log_every=1)
         trainer = Trainer([config], programs, jax.local_devices()[0])
         for _ in trainer.chunks(until=2):
@@ -78,7 +84,7 @@ def _reproduces(folder: Folder, programs: Programs, probes: list[str]) -> bool:
     if set(folder.state_tracks) != set(trainer.names):
         return False
     adrift = functools.cache(functools.partial(_adrift, programs, trainer.state, trainer.train))
-    return all(name in adrift() for name in _differences(folder, trainer))
+    return all(name.startswith(adrift()) for name in _differences(folder, trainer))
 
 
 def _differences(folder: Folder, trainer: Trainer) -> Iterator[str]:
@@ -104,8 +110,8 @@ def _differences(folder: Folder, trainer: Trainer) -> Iterator[str]:
         yield from (n for n in trainer.names if not _is_rounding(folder, saved[n], again[n]))
 
 
-def _adrift(programs: Programs, states: State, train: Split) -> set[str]:
-    """The tracks that rounding alone decides.
+def _adrift(programs: Programs, states: State, train: Split) -> tuple[str, ...]:
+    """How the names of the tracks begin that rounding alone decides.
 
     A bias before a BatchNorm, or that of attention's keys, has no effect on the loss. Its gradient
     is rounding, which Adam turns into full steps, and the norm's running mean follows it.
@@ -122,8 +128,8 @@ def _adrift(programs: Programs, states: State, train: Split) -> set[str]:
         path for path, x in zip(leaf_paths(params), sizes, strict=True) if x < 1e-5 * max(sizes)
     ]
     endings = [f"/{path}" for path in (*idle, *(p for p in state if idle and p.endswith("mean")))]
-    found = {name for name in state_names(states) if name.endswith(tuple(endings))}
-    return found | ({"test/loss"} if len(endings) > len(idle) else set())
+    found = [name for name in state_names(states) if name.endswith(tuple(endings))]
+    return (*found, "test/") if len(endings) > len(idle) else tuple(found)
 
 
 def _agrees(folder: Folder, name: str, tracks: dict[str, Track]) -> bool:

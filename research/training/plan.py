@@ -20,8 +20,7 @@ from research.models.norms import NORMS
 from research.registry import check_names
 from research.store.folder import identity
 from research.store.runs import DataFacts
-from research.tracing.program import LOCAL
-from research.training.identity import digests
+from research.training.identity import digests, is_partial
 from research.training.programs import Programs
 from research.training.task import Task
 
@@ -154,5 +153,5 @@ class Planner:
         with contextlib.suppress(Exception):
             run = self.plan_one(config)
             found = digests(run.programs, config.probes if probes else ())
-            return found, run.task.source.dataset.digest, LOCAL in found.values() and object()
+            return found, run.task.source.dataset.digest, is_partial(found) and object()
         return object()  # It equals nothing else.

@@ -84,7 +84,7 @@ class Programs:
 
         def score(rows: Array) -> dict[str, Array]:
             batch, key = task.source.batch(test, rows), jax.random.key(0)
-            loss, (metrics, _) = task.loss(*state[:2], batch, key, training=False)
+            loss, (metrics, *_) = task.loss(*state[:2], batch, key, training=False)
             shares = jax.tree.map(lambda x: x * len(rows) / test.size, {"loss": loss, **metrics})
             return shares | ({"loss": loss} if task.criterion.summed else {})
 

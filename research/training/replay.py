@@ -86,9 +86,12 @@ class Replay(Sequence[Step]):
 
     def examples(self, count: int) -> PyTree:
         """The first training examples, scaled and not augmented, or a draw of generated data."""
-        if self.task.source.dataset.draw:
-            return self.task.source.draw(stream(0, DATA), count, self.run.step)
-        return self.task.source.batch(self._trainer.train, slice(count))
+        if not self.task.source.dataset.draw:
+            return self.task.source.batch(self._trainer.train, slice(count))
+        drawn = self.task.source.draw(stream(0, DATA), count, self.run.step)
+        if any(x.shape[:1] not in ((), (count,)) for x in jax.tree.leaves(drawn)):
+            raise InputError("This probe cuts a batch up, so draw its examples on the first axis.")
+        return drawn
 
     def loss(self, training: bool) -> Callable[[PyTree, PyTree], Scalar]:
         """`loss(params, batch)` for one example, with the last statistics and fixed noise."""

@@ -11,6 +11,7 @@ from jaxtyping import PyTree, Scalar
 from research import cpu
 from research.config import RunConfig
 from research.errors import NoUpdate
+from research.objective import path_name
 from research.optimizers import make_optimizer, rate_multiple
 from research.probes.common import distance, norm
 from research.tracing.program import Program
@@ -79,10 +80,12 @@ def train_step(
 ) -> tuple[State, dict[str, Scalar]]:
     """The state after one update, and the loss and its metrics before it."""
     key = stream(settings.seed, NOISE, number)
-    (loss, (metrics, statistics)), gradient = _value_and_grad(task.forward, *state[:2], batch, key)
+    (loss, more), gradient = _value_and_grad(task.forward, *state[:2], batch, key)
+    metrics, statistics, written = more
+    params = jax.tree.map_with_path(lambda keys, x: written.get(path_name(keys), x), state.params)
     optimizer = make_optimizer(config.optimizer, _rate(config, settings, number), task.kernels)
-    updates, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
-    params = optax.apply_updates(state.params, updates)
+    updates, optimizer_state = optimizer.update(gradient, state.optimizer, params)
+    params = optax.apply_updates(params, updates)
     return State(params, statistics, optimizer_state), {"loss": loss, **metrics}
 
 

@@ -16,8 +16,9 @@ from research.cpu import without_rewrites
 from research.data.batches import Source, Split, batch_indices
 from research.errors import InputError, blamed_on, check_call, customary
 from research.losses import LOSSES, Criterion, Loss
-from research.models.own import MODELS, mode_keywords, state_of, trainable
+from research.models.own import MODELS, mode_keywords, state_of, trainable, written
 from research.objective import Parts, path_name, scalar_loss
+from research.store.reader import array_key
 from research.tracing.graph import graph_of, multiplications
 from research.tracing.layers import layer_groups, leaf_paths
 from research.tracing.program import LOCAL, Program, digest, run_once, trace
@@ -106,13 +107,20 @@ class Task:
 
     def loss(
         self, params: PyTree, state: PyTree, batch: PyTree, key: Array, training: bool = True
-    ) -> tuple[Scalar, tuple[dict[str, Scalar], PyTree]]:
-        """The loss, and then its metrics and the model's new state. The key draws all noise."""
+    ) -> tuple[Scalar, tuple[dict[str, Scalar], PyTree, dict[str, Array]]]:
+        """The loss; then its metrics, the new state and the parameters that it wrote to, by path.
+
+        The key draws all noise.
+        """
         # Its callers apply the speed rewrites, and the probes read the plain graph first.
         with jax.default_matmul_precision(self._precision), without_rewrites():
             model, mode = self._rebuild(params, state, key, training)
             result = self._call_loss(model, mode, batch, key, training)
-        return scalar_loss(result), (_metrics(result), state_of(model, state))
+        return scalar_loss(result), (
+            _metrics(result),
+            state_of(model, state),
+            written(model, params),
+        )
 
     def rows(self, seed: int, steps: range) -> np.ndarray | None:
         """The training examples of each of these steps. None means all that there are."""
@@ -225,6 +233,8 @@ def _metrics(result: Any) -> dict[str, Scalar]:
     if not isinstance(found, Mapping):
         raise InputError("A loss must return a scalar, or (scalar, {name: number}).")
     found = {path_name(keys): value for keys, value in jax.tree.leaves_with_path(dict(found))}
+    if len(set(map(array_key, found))) < len(found):
+        raise InputError(f"Two of the metrics {list(found)} differ only in / and . Rename one.")
     for name, value in found.items():
         if name == "loss" or "@" in name or jnp.size(value) != 1:
             raise InputError(
