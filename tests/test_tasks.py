@@ -156,7 +156,7 @@ def test_mistakes_are_explained(registry, entry, message):
 
 
 def test_every_part_of_a_pytree_is_trained_but_for_running_statistics(tmp_path):
-    start = {"params": {"w": 1.0}, "temperature": 1.0, "batch_stats": {"var": 1.0}}
+    start = {"params": {"w": 1.0}, "temperature": 1.0, "batch_stats": {"var": jnp.ones(())}}
     MODELS["mine"] = lambda *_: start
     LOSSES["mine"] = lambda model, batch: sum(jax.tree.leaves(model))
     (run,) = research.run_sweep([BASE.set(steps=2)], tmp_path)

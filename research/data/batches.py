@@ -67,8 +67,8 @@ class Source:
             # What NumPy draws would be drawn once, for all steps, and makes two traces differ.
             if not batch_size or not uses_key or portable(digest(first)) != portable(digest(again)):
                 raise InputError(
-                    "It needs a train.batch_size, and must draw only with jax.random, from the key that "
-                    "it is given. For fixed examples, use from_examples."
+                    "It needs a train.batch_size, and must draw only with jax.random, from the "
+                    "key that it is given. For fixed examples, use from_examples."
                 )
 
     def batch(self, split: Split, rows: Any, key: Array | None = None) -> PyTree:

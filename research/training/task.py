@@ -98,7 +98,7 @@ class Task:
             return self._build(*arguments)[:2]
         return run_once(self.initializer, *arguments)
 
-    def batch(self, train: Split, rows: Array | None, seed: Array, step: Array) -> PyTree:
+    def batch(self, train: Split, rows: Array | None, seed: Any, step: Any) -> PyTree:
         """The batch of a seed at a step, whose `rows` come from the method of that name."""
         key = stream(seed, DATA, step)
         if self.source.dataset.draw:
