@@ -66,11 +66,23 @@ class Probe(NamedTuple):
 
     def _by_layer(self, step: "Step", keys: list[str]) -> list[str]:
         """Those of these vectors whose length is no coincidence: it grows with one more layer."""
-        try:
-            grown = jax.eval_shape(lambda: dict(self.measure(_with_spare_layer(step))))
-        except Exception:  # It depends on which layers there are.
-            return keys
-        return [key for key in keys if jnp.shape(grown[key]) != (len(step.layers),)]
+
+        def growing(**unchanged: Any) -> set[str] | None:
+            def measure() -> dict[str, Any]:
+                return dict(self.measure(dataclasses.replace(_with_spare_layer(step), **unchanged)))
+
+            try:
+                grown = jax.eval_shape(measure)
+            except Exception:  # It depends on which layers there are.
+                return None
+            return {key for key in keys if jnp.shape(grown[key]) != (len(step.layers),)}
+
+        found = growing()
+        # One that follows the parameters has their sorted order, which may not be the calls'.
+        places = [min(map(leaf_paths(step.params).index, paths)) for paths in step.layers.values()]
+        is_sorted = places == sorted(places)
+        misordered = set() if is_sorted else growing(layers=step.layers) or set()
+        return [key for key in keys if (found is None or key in found) and key not in misordered]
 
 
 def _with_spare_layer(step: "Step") -> "Step":
@@ -122,9 +134,8 @@ def activations(step: "Step") -> dict[str, Array]:
     def of_layer(now: Any, later: Array) -> dict[str, Array]:
         stats = describe(*now)._asdict()
         stats["unit_histogram"], stats["unit_low"], stats["unit_high"] = histogram(now[0][:, 0])
-        both = jnp.stack([tracked(now[0]), tracked(later)])
-        stats["unit_mean"], stats["next_unit_mean"] = both.mean(1)
-        stats["unit_variance"], stats["next_unit_variance"] = both.var(1)
+        for prefix, x in (("unit", tracked(now[0])), ("next_unit", tracked(later))):
+            stats[f"{prefix}_mean"], stats[f"{prefix}_variance"] = x.mean(0), x.var(0)
         return stats
 
     now = at(step)

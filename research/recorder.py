@@ -123,12 +123,7 @@ class Recorder:
             if loss is not None:
                 self._add(number, {LOSS: loss})
         self._number = number
-        if self._loss.missed:
-            self._tell(
-                f"loss_fn reads something that changed unnoticed before step {number}, so the "
-                "latest losses may be those of its old value. Pass such a value in the batch.",
-                once="missed",
-            )
+        self._tell_if_missed()
         # The length of the loop is not known, so by default the gaps double.
         every = train.weights_every
         if number & (number - 1) == 0 if every is None else number % (every or 2**62) == 0:
@@ -141,16 +136,21 @@ class Recorder:
     def log(self, values: Mapping[str, Any]) -> None:
         """Adds numbers of your own to the current step, as in `{"test/accuracy": 0.9}`.
 
-        A bad name or value raises `InputError`, once the other numbers have been added.
+        A bad name raises `InputError`, once the other numbers have been added. So does a bad value
+        at step 0. Later, when there is training to lose, that is left out with a warning.
         """
         if self._number < 0 or not self._is_open:
             raise InputError("Call recorder.log after recorder.step, inside the `with` block.")
         tracks, refusals = {}, []
         for name, value in values.items():
             with self._guard(f"log {name!r:.60}"):
+                track = None
                 try:
-                    tracks[self._track_for(name)] = _own_copy(name, value)
+                    track = self._track_for(name)
+                    tracks[track] = _own_copy(name, value)
                 except InputError as refusal:
+                    if track and self._number:
+                        raise
                     refusals.append(refusal)
         if self._writer:
             self._writer.add(self._number, tracks)
@@ -172,7 +172,7 @@ class Recorder:
             return
         try:
             if error is None:
-                self._probe(None)
+                self._finish()
             if error is None or not self._is_shared:  # The other processes may not have stopped.
                 self._add_weights()
         finally:
@@ -193,14 +193,33 @@ class Recorder:
                 self._enlist(PATIENCE_SECONDS)
                 reporting.analyze(self._workdir, patience=PATIENCE_SECONDS)
 
+    def _finish(self) -> None:
+        number, last = self._last
+        self._probe(None)
+        with self._guard("record the last step"):
+            if number % self._config.train.log_every:
+                self._add(number, {LOSS: np.array(evaluate(last, last.params))})
+            self._loss.check(last)
+        self._tell_if_missed()
+
+    def _tell_if_missed(self) -> None:
+        if self._loss.missed:
+            self._tell(
+                f"loss_fn reads something that changed unnoticed before step {self._number}, so "
+                "the latest losses may be those of its old value. Pass such a value in the batch.",
+                once="missed",
+            )
+
     def _begin(self, now: Moment, first_loss: float) -> None:
         paths = leaf_paths(now.params)
         groups = layer_groups(now.loss, now.params, self._stated_layers)
         self._layers = {name: [paths[leaf] for leaf in leaves] for name, leaves in groups.items()}
         self._names |= {array_key(WEIGHTS + path): "" for path in paths}
         self._first = now
-        sizes = [len(leaf) for leaf in jax.tree.leaves(now.batch) if np.ndim(leaf)]
-        self._config = self._config.set(batch_size=max(sizes, key=sizes.count, default=1))
+        arrays = [x for x in jax.tree.leaves(now.batch) if np.ndim(x)]
+        sizes = [len(x) for x in arrays if (x.shape, x.dtype) != ((2,), np.uint32)]  # Not a key.
+        size = self._config.train.batch_size or max(sizes, key=sizes.count, default=1)
+        self._config = self._config.set(batch_size=size)
         self._probes = LoopProbes(self._config, self._layers, self._loss_fn)
 
         devices = sorted({d for x in jax.tree.leaves(now) for d in x.devices()}, key=lambda d: d.id)
@@ -243,7 +262,7 @@ class Recorder:
         assert self._writer
         folder = self._writer.folder()
         with exclusive(self._workdir, patience):
-            store.record_loop(self._workdir, folder)
+            store.record_loop(self._workdir, folder, is_done=not self._is_open)
 
     def _progress(self, step: int) -> dict[str, Any]:
         return {"step": step, "configs": [dataclasses.asdict(self._config.set(steps=max(step, 1)))]}
@@ -284,7 +303,7 @@ class Recorder:
             owner = f"{other!r}, which differs only in / and ." if other else "a saved weight."
             raise InputError(f"The name {name!r} would be stored as {owner} Rename it.")
         # As the member's own track, any name is free, even "optimizer/rate" or "recall@5".
-        return name if name == LOSS else f"{name}@0"
+        return f"{name}@0"
 
     def _close(self, error: BaseException | None) -> None:
         if not self._writer:
@@ -296,9 +315,16 @@ class Recorder:
                 # A loop may skip a bad batch, so only a loss that stays broken is a divergence.
                 steps, losses = folder.series(LOSS, 0)
                 broken = np.logical_and.accumulate(~np.isfinite(losses[::-1, 0]))[::-1]
-                diverged_at = int(steps[broken][0]) if broken.any() else None
+                if broken.sum() > 1 or (broken.any() and self._has_broken_weights()):
+                    diverged_at = int(steps[broken][0])
             ending = {"done": True} if error is None else {"error": explain(error)}
             folder.update(**self._progress(self._number), diverged_at=[diverged_at], **ending)
+
+    def _has_broken_weights(self) -> bool:
+        """Whether the last weights also fail on the first batch, and so not through their own."""
+        if self._is_shared or self._first.form != self._last[1].form:
+            return True  # One process cannot ask alone, and a model of another form not at all.
+        return not np.isfinite(evaluate(self._first, self._last[1].params))
 
     def _judge(self) -> None:
         """Every process computes the same here, since the arrays may be spread over them all."""
@@ -371,6 +397,10 @@ def _own_copy(name: str, value: Any) -> Any:
         copy = np.array(value)
         if copy.dtype == object and isinstance(value, numbers.Real):  # A fraction, or a huge int.
             copy = np.array(float(value))
-    if copy.size != 1 or not np.can_cast(copy.dtype, np.float64, "same_kind"):
+    if (
+        copy.size != 1
+        or np.ma.is_masked(value)
+        or not np.can_cast(copy.dtype, np.float64, "same_kind")
+    ):
         raise InputError(f"recorder.log takes single numbers, and {name!r} is not one.")
     return copy

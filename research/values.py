@@ -82,6 +82,8 @@ def conform(value: Any, kind: Any, path: str) -> Any:
         return kind(**value)
     if (kind is types.NoneType and value is None) or (kind is bool and value in (0, 1)):
         return value if value is None else bool(value)
+    if getattr(value, "shape", None) == ():  # A scalar of NumPy's or JAX's.
+        value = value.item()
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if kind in (int, float) and is_number and abs(value) < 1e300 and kind(value) == value:
         return kind(value)

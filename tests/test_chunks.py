@@ -71,7 +71,10 @@ def test_batch_norm_is_found_behind_dropout_and_a_layer_of_zeros(size):
 
     with pytest.raises(InputError, match="BatchNorm in training mode"):
         measure()
-    norm.use_running_average = True  # Dropout alone leaves the examples separate.
+    norm.use_running_average = True
+    with pytest.raises(InputError, match="dropout"):  # Every chunk would get the same mask.
+        measure()
+    model.eval()
     assert measure().converged
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import functools
 import os
 import re
@@ -328,10 +329,22 @@ class Trainer:
         return self.settings.weight
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    w: float
+
+
 def changing(kind, monkeypatch):
     """A loss that is weight * a * x, and the way to set its weight."""
     held, array, layer = {}, np.ones(1, np.float32), nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     trainer, weight = Trainer(), None
+
+    slotted, many, mask = Slotted(1.0), {}, np.ones(2**17, np.float32)
+    anchor = target = jnp.ones(())
+
+    def retarget(value):
+        nonlocal target
+        target = anchor if value == 1 else jnp.array(value)
 
     def rebind(value):
         nonlocal weight
@@ -346,6 +359,16 @@ def changing(kind, monkeypatch):
         ),
         "dict": (lambda p, x: held["w"] * p["a"] * x, lambda w: held.update(w=w)),
         "numpy": (lambda p, x: (array * 1)[0] * p["a"] * x, array.fill),
+        "slots": (
+            lambda p, x: getattr(slotted, "w", 0) * p["a"] * x,
+            lambda w: setattr(slotted, "w", w),
+        ),
+        "many": (
+            lambda p, x: many[0] * p["a"] * x,
+            lambda w: many.update(dict.fromkeys(range(99), w)),
+        ),
+        "large": (lambda p, x: (mask * 1)[5] * p["a"] * x, mask.fill),
+        "alias": (lambda p, x: anchor * target * p["a"] * x, retarget),
         "donated": (lambda p, x: weight[0] * p["a"] * x, rebind),
         "teacher": (
             lambda p, x: layer(jnp.ones(1))[0] * p["a"] * x,
@@ -355,7 +378,10 @@ def changing(kind, monkeypatch):
     }[kind]
 
 
-@pytest.mark.parametrize("kind", ["global", "dict", "numpy", "donated", "teacher", "method"])
+@pytest.mark.parametrize(
+    "kind",
+    ["global", "dict", "numpy", "donated", "teacher", "method", "slots", "many", "large", "alias"],
+)
 def test_what_the_loss_closes_over_never_goes_stale(kind, tmp_path, no_report, monkeypatch):
     loss, set_weight = changing(kind, monkeypatch)
     weights = [1.0, 1.0, 1.0, 2.0, 2.0, 3.0, 4.0, 5.0, 5.0]
@@ -391,7 +417,7 @@ def test_a_steady_loop_is_seldom_traced_though_it_replaces_its_state(
         for step in range(40):
             recorder.step(state.params, X[: 8 + step % 2])
             state = state.apply_gradients(grads=GRADIENT(state.params, X))
-    assert traced.call_count == len([0, 1, 2, 4, 8, 16, 32])
+    assert traced.call_count == len([0, 1, 2, 4, 8, 16, 32, "the end"])
 
 
 def test_a_model_that_changes_its_mode_is_recorded_in_each(tmp_path, no_report):

@@ -86,7 +86,8 @@ def normalize(
     Returns:
         The output, and the centre and spread that were used, as vectors.
     """
-    assert norm.moments is not None
+    if norm.moments is None:
+        raise ValueError("This norm has no moments to normalize by.")
     if running is None or norm.per_example:
         kept = y.ndim - (2 if norm.per_example else 1)
         centre, spread = norm.moments(y, tuple(axis for axis in range(y.ndim) if axis != kept))

@@ -20,8 +20,7 @@ from research.errors import InputError
 from research.objective import Inputs, pure
 from research.probes.common import Loss, Model, bind, norm
 from research.probes.vectors import flatten, random_like, unflatten
-from research.tracing.graph import Node, explicit_sharding
-from research.tracing.rewriting import rewrite
+from research.tracing.graph import explicit_sharding
 
 State = TypeVar("State")
 
@@ -118,19 +117,8 @@ def _nearby(params: PyTree) -> list[PyTree]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _values(loss: Loss, batch: Inputs, points: list[PyTree]) -> Array:
-    """The loss at each point, and its size. Dropout is fixed, since its mask follows the shape."""
-
-    def at(params: PyTree, share: float) -> Array:
-        def fixed_draws(node: Node) -> Any:
-            if node.name == "random_bits":
-                word = int(share * jnp.iinfo(node.outputs[0].dtype).max)
-                return lambda key: [jnp.full_like(bits, word) for bits in node.apply(key)]
-            return node.apply if node.name == "while" else None  # It may wait for a lucky draw.
-
-        return accelerate(rewrite(bind(loss, batch), fixed_draws))(params)
-
-    # Whichever way a mask compares its draws, one of the two keeps every unit.
-    values = jnp.stack([at(points[0], 0.01), at(points[1], 0.99)])
+    """The loss at each point, and its size."""
+    values = jnp.stack([accelerate(bind(loss, batch))(params) for params in points])
     return jnp.stack([values, jnp.abs(values)])
 
 
@@ -138,9 +126,9 @@ def _refuse(differs: Any) -> Any:
     if differs:
         raise InputError(
             "chunk_size would change this loss, which is not a mean over separate examples. Either "
-            "the examples interact, as through BatchNorm in training mode, or the loss is a sum, a "
-            "masked mean or a function of a mean. Put the model in evaluation mode and return a "
-            "plain mean, or leave chunk_size out."
+            "the examples interact, as through BatchNorm in training mode; or every chunk would "
+            "get the same noise, as from dropout; or the loss is a sum, a masked mean or a "
+            "function of a mean. Use evaluation mode and a plain mean, or leave chunk_size out."
         )
     return differs
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from research.config import RECORDED
 from research.store.runs import Run, Runs
 
 NOT_CONVERGED = "did not converge"
@@ -77,10 +78,12 @@ def _arms(
                 yield from _arms(group, known | values, paths[i + 1 :])
             return
     # A config may come twice, as when a loop is recorded again. Those are not seeds of one arm.
-    seen, repeats = Counter[int](), dict[int, list[Run]]()
+    seen, repeats = Counter[Any](), dict[Any, list[Run]]()
     for run in runs:
-        seen[run.config.seed] += 1
-        repeats.setdefault(seen[run.config.seed], []).append(run)
+        # A recorded loop's config does not say which model it trained.
+        model = tuple(run.layers) if run.config.model.name == RECORDED else ()
+        seen[model, run.config.seed] += 1
+        repeats.setdefault((model, seen[model, run.config.seed]), []).append(run)
     yield from ((known, Runs(arm)) for arm in repeats.values())
 
 

@@ -70,4 +70,5 @@ def _compared(every: Mapping[str, Runs], name: str) -> str:
 
 
 def _value(name: str, value: float) -> str:
-    return f"{value:.1%}" if name.endswith("accuracy") else number(float(f"{value:.3g}"))
+    is_share = name.endswith("accuracy") and 0 <= value <= 1  # A loop may log it in percent.
+    return f"{value:.1%}" if is_share else number(float(f"{value:.3g}"))

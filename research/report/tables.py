@@ -77,7 +77,7 @@ def summary_cells(runs: Runs) -> pd.DataFrame:
 def _final(arm: Runs, name: str) -> Cell:
     if not (values := final_values(arm, name)):
         return Cell("diverged" if name == "train/loss" and failures(arm) else "", np.nan)
-    if name.endswith("accuracy"):
+    if name.endswith("accuracy") and max(values) <= 1:
         return spread(values, mean="{:.1%}".format, deviation=lambda x: f"{100 * x:.1f}")
     return spread(values, mean=number, deviation=lambda x: number(float(f"{x:.2g}")))
 

@@ -304,6 +304,10 @@ class Folder:
                 if track not in self._series:  # What members share is read once for all.
                     self._series[track] = [self.read_track(track, p) for p in ("steps", "values")]
                 parts.append((self._series[track][0], self._series[track][1][:, column]))
+        if (
+            key == "train/loss"
+        ):  # A loop's own loss replaces the recorder's, and never mixes with it.
+            parts = parts[-1:]
         steps, values = map(np.concatenate, zip(*parts, strict=True))
         # If a number was logged twice at one step, the later one counts.
         steps, last = np.unique(steps[::-1], return_index=True)

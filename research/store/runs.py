@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from research.config import RunConfig, varying
+from research.config import RECORDED, RunConfig, varying
 from research.errors import MissingRuns, unknown
 from research.store.folder import Folder
 from research.store.records import WEIGHTS
@@ -123,15 +123,17 @@ class Run:
         manifest = self.folder.manifest
         versions = [{**parts, "libraries": ""} for parts in manifest.get("code", [])]
         names = {str(sorted(parts.items())) for parts in versions}
-        # Formats 1 and 2 told versions of the user's own parts apart, and a recorded loop has none.
+        # Formats 1 and 2 told versions of the user's own parts apart. A loop has only its layers.
         if manifest["format"] < 3 or not names:
-            names.add(manifest.get("code_digest", "") if self.data.digest else "")
+            names.add(manifest.get("code_digest", "") if self.data.digest else str(self.layers))
         return names
 
     def final(self, name: str) -> float:
         """A scalar series' last value. Minibatch series are averaged over the last 5% of steps."""
         steps, values = self.arrays(name)
         noisy = name.startswith("train/") and self._batch_size != self.data.examples
+        if name == "train/loss" and self.status != "diverged":  # A loop may skip a bad batch.
+            steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
         if not len(steps):
             return math.nan
         return float(values[steps >= steps[-1] * (0.95 if noisy else 1)].mean())
@@ -223,7 +225,10 @@ class Runs(UserList[Run]):
 
     def varying(self) -> list[str]:
         """The config fields in which these runs differ."""
-        return varying(run.config for run in self)
+        paths = varying(run.config for run in self)
+        if all(run.config.model.name == RECORDED for run in self):  # A loop stops when it likes.
+            return [path for path in paths if path != "train.steps"]
+        return paths
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each run: the fields that vary, its seed, its status and its final values.

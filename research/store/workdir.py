@@ -91,15 +91,18 @@ def record_launch(workdir: Path, studies: Sequence[Launched]) -> None:
     write_json(workdir / LAUNCH, {"studies": [study._asdict() for study in studies]})
 
 
-def record_loop(workdir: Path, folder: Folder) -> None:
-    """Adds a recorded run to the last launch, in place of any earlier one with its labels."""
+def record_loop(workdir: Path, folder: Folder, is_done: bool) -> None:
+    """Adds a recorded run to the last launch. Once done, it replaces any other with its labels."""
 
     def labels(config: RunConfig) -> RunConfig:
         return config.set(steps=1, probes={})
 
     own = labels(folder.configs[0])
     earlier = [run for run in load(workdir, latest=True) if run.config.model.name == RECORDED]
-    names = [run.path.name for run in earlier if labels(run.config) != own]
+    kept = [
+        r for r in earlier if labels(r.config) != own or (not is_done and r.status != "unfinished")
+    ]
+    names = [run.path.name for run in kept]
     places = [(name, 0) for name in (*names, folder.path.name)]
     loops = Launched(workdir.resolve().name, None, places, RECORDED, [], [])
     record_launch(workdir, [*(s for s in last_launch(workdir) if s.scale != RECORDED), loops])

@@ -21,7 +21,7 @@ from research.errors import is_users_file
 # These bound the cost of a look, for a function that closes over a whole data set.
 MAX_VALUES = 500
 MAX_ITEMS = 64
-MAX_ARRAY_BYTES = 2**14
+MAX_ARRAY_BYTES = 2**18
 
 Getter = Callable[[Any], Any]
 
@@ -55,7 +55,14 @@ def _remember(value: Any, names: set[str], seen: dict[int, Any]) -> Callable[[An
     if kind in (bool, int, float, str, bytes):
         return lambda new: new is value or (type(new) is kind and new == value)
     if id(value) in seen or len(seen) >= MAX_VALUES:
-        return lambda new: type(new) is kind
+        return lambda new: new is value
+    if isinstance(value, dict | list | tuple) and len(value) > MAX_ITEMS:
+        items = _items(value)
+        return lambda new: (
+            type(new) is kind
+            and len(new) == len(items)
+            and all(map(operator.is_, _items(new), items))
+        )
     seen[id(value)] = value
     parts = [(get, _remember(get(value), names, seen)) for get in _getters(value, names, seen)]
     # A loop replaces its train state at each step, while the loss may read only its `apply_fn`.
@@ -83,12 +90,10 @@ def _getters(value: Any, names: set[str], seen: dict[int, Any]) -> Iterator[Gett
         yield from map(operator.attrgetter, ("__func__", "__self__"))
     elif isinstance(value, dict | list | tuple):
         yield len
-        if len(value) <= MAX_ITEMS:
-            keys = value if isinstance(value, dict) else range(len(value))
-            yield from map(operator.itemgetter, keys)
+        yield from map(operator.itemgetter, value if isinstance(value, dict) else range(len(value)))
     elif isinstance(value, np.ndarray):
-        if value.nbytes <= MAX_ARRAY_BYTES:
-            yield np.ndarray.tobytes
+        is_small = value.nbytes <= MAX_ARRAY_BYTES
+        yield np.ndarray.tobytes if is_small else lambda x: x.flat[:: x.size // 997 | 1].tobytes()
     elif isinstance(value, nnx.Variable):
         yield nnx.Variable.get_raw_value
     elif not isinstance(value, jax.Array):
@@ -98,14 +103,22 @@ def _getters(value: Any, names: set[str], seen: dict[int, Any]) -> Iterator[Gett
             if name in names or (isinstance(value, nnx.Module) and not name.startswith("_")):
                 yield lambda owner, name=name: vars(owner)[name]  # type: ignore[misc]
         if not isinstance(value, type):
+            slots = (
+                name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())
+            )
+            yield from (operator.attrgetter(n) for n in slots if n in names and hasattr(value, n))
             yield type
+
+
+def _items(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
 
 
 def _of_function(function: types.FunctionType, names: set[str]) -> Iterator[Getter]:
     codes, read = [function.__code__], dict[str, None]()
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-        names.update(code.co_names)
+        names.update(code.co_names, (x for x in code.co_consts if isinstance(x, str)))  # getattr
         loads = (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
         read |= dict.fromkeys(filter(function.__globals__.__contains__, loads))
     for name in read:

@@ -4,6 +4,7 @@ Tracing it takes longer than many a training step. So a trace is kept until the 
 has another form, or something that the loss reads has changed.
 """
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -121,6 +122,13 @@ class LiveLoss:
             with full_precision():
                 value = moment.loss(params)
         return moment, value
+
+    def check(self, last: Moment) -> None:
+        """Looks for a change that has gone unnoticed since the latest trace."""
+        if not (self.missed or self._has_changed()):
+            self._calls = 0  # A check is due at the first call.
+            with contextlib.suppress(RuntimeError):  # The loop has since donated what it reads.
+                self.take(last.model, last.batch, evaluates=False)
 
     def _copy_of(self, constant: Any) -> Any:
         """The loop may donate or refill what its loss closes over. That may be a whole data set."""
