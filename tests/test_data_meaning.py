@@ -34,6 +34,7 @@ def first_batch(task):
 @pytest.mark.parametrize(
     ("y", "classes"),
     [
+        (LABELS, 3),
         (LABELS > 0, 2),
         (np.array(["a", "b", "c"])[LABELS], 3),
         (np.eye(3)[LABELS], 3),
@@ -49,14 +50,13 @@ def test_evident_targets_need_no_field(task, y, classes):
     "y",
     [
         np.round(10 * X[:, 0] + 50),
-        LABELS,
         LABELS + 1,
         LABELS - 1,
         1.0 * LABELS,
-        np.minimum(RNG.poisson(1, 60), 3),
+        np.repeat(range(5), [22, 22, 11, 4, 1]),
         np.arange(60),
     ],
-    ids=["rounded", "labels", "ratings", "signed", "floats", "counts", "ranks"],
+    ids=["rounded", "ratings", "signed", "floats", "counts", "ranks"],
 )
 def test_whole_numbers_must_be_stated_to_be_classes_or_amounts(task, y):
     with pytest.raises(research.InputError, match=r"data\.targets=classes or numbers"):

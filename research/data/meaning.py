@@ -47,9 +47,11 @@ def _are_numbers(dataset: Dataset, own_loss: bool) -> bool:
     y = dataset.given["y_train"]
     if y.dtype.kind not in "iuf" or y.size > len(y) or (y != np.round(y)).any():
         return dataset.classes is None  # Only one reading is possible.
-    values = np.unique(y)
-    if own_loss and y.dtype.kind != "f" and np.array_equal(values, range(dataset.classes or 0)):
-        return False  # The loss gets these very numbers.
+    values, counts = np.unique(y, return_counts=True)
+    is_numbered = y.dtype.kind != "f" and np.array_equal(values, range(dataset.classes or 0))
+    # Counts run from 0 too, but their largest values are rare. A user's loss gets either unchanged.
+    if is_numbered and (own_loss or counts.min() >= max(2, counts.mean() / 4)):
+        return False
     raise InputError(
         f"The targets of {dataset.name} are {len(values)} whole numbers from {values[0]:g} to "
         f"{values[-1]:g}, which may be classes or amounts. Set data.targets=classes or numbers."
