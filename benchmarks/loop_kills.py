@@ -75,7 +75,8 @@ def _first_step_lost(workdir: Path, times: np.ndarray) -> int:
     found = [(run.series(name).step, run.series(name), 1) for name in ("time", "train/loss")]
     found += [(w.steps, w[:], WEIGHTS_EVERY) for w in map(run.weights, run.weight_names)]
     for steps, values, every in found:
-        assert np.array_equal(steps, every * np.arange(len(steps))) and np.isfinite(values).all()
+        np.testing.assert_array_equal(steps, every * np.arange(len(steps)))
+        assert np.isfinite(values).all()
     # A step's drift is known only at the next step.
     probed = len(run.series("drift/l2")) if "drift/l2" in run.series_names else 0
     return min(50 * probed + 1, *(every * len(steps) for steps, _, every in found))

@@ -7,7 +7,6 @@ reaches the loop: that becomes a warning, and the recorder goes on with what it 
 import contextlib
 import dataclasses
 import functools
-import numbers
 import os
 import tempfile
 import uuid
@@ -19,7 +18,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.experimental import multihost_utils
 
 from research.config import RECORDED, RunConfig
@@ -30,17 +28,16 @@ from research.objective import parameters
 from research.store import workdir as store
 from research.store.folder import Folder, check_path, exclusive
 from research.store.loop_writer import LOSS, LoopWriter
-from research.store.reader import array_key
 from research.store.records import WEIGHTS
 from research.store.runs import CHANCE_MARGIN, DataFacts, Run
 from research.store.tracking import Board, OnRecord, Tracker
 from research.tracing.layers import Layers, layer_groups, leaf_paths
 from research.training.live_loss import LiveLoss, Moment, evaluate
+from research.training.logged import Names, own_copy
 from research.training.loop_probes import LoopProbes, has_moved
 from research.training.provenance import provenance
 
 PATIENCE_SECONDS = 60  # For another recorder that is drawing the same report.
-MAX_NAME_LENGTH = 200
 
 
 class Recorder:
@@ -85,7 +82,6 @@ class Recorder:
         self._optimizer = getattr(optimizer, "tx", optimizer)  # As an `nnx.Optimizer` holds it.
         self._is_open, self._number, self._weights_at = False, -1, -1
         self._writer: LoopWriter | None = None  # Of several processes, only the first has one.
-        self._names = {array_key(LOSS): LOSS}  # Each name in use, by its key in the store.
         board = Board(self._workdir.resolve().name, self._config.tag or "all runs", 0)
         self._tracker, self._following = Tracker(board, on_record), contextlib.ExitStack()
         self._told: set[Any] = set()
@@ -146,8 +142,8 @@ class Recorder:
             with self._guard(f"log {name!r:.60}"):
                 track = None
                 try:
-                    track = self._track_for(name)
-                    tracks[track] = _own_copy(name, value)
+                    track = self._names.track_for(name)
+                    tracks[track] = own_copy(name, value)
                 except InputError as refusal:
                     if track and self._number:
                         raise
@@ -214,7 +210,7 @@ class Recorder:
         paths = leaf_paths(now.params)
         groups = layer_groups(now.loss, now.params, self._stated_layers)
         self._layers = {name: [paths[leaf] for leaf in leaves] for name, leaves in groups.items()}
-        self._names |= {array_key(WEIGHTS + path): "" for path in paths}
+        self._names = Names(self._config.probes, paths)
         self._first = now
         arrays = [x for x in jax.tree.leaves(now.batch) if np.ndim(x)]
         sizes = [len(x) for x in arrays if (x.shape, x.dtype) != ((2,), np.uint32)]  # Not a key.
@@ -289,21 +285,6 @@ class Recorder:
             whole = {key: _gathered(value) for key, value in tracks.items()}
             if self._writer:
                 self._writer.add(number, whole, dims)
-
-    def _track_for(self, name: str) -> str:
-        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH):
-            raise InputError(
-                f"recorder.log takes names of 1 to {MAX_NAME_LENGTH} printable characters, "
-                f"and {name!r:.60} is not one."
-            )
-        probe, slash, _ = name.partition("/")
-        if slash and probe in self._config.probes:
-            raise InputError(f"Names that start with {probe}/ are that probe's. Rename {name!r}.")
-        if (other := self._names.setdefault(array_key(name), name)) != name:
-            owner = f"{other!r}, which differs only in / and ." if other else "a saved weight."
-            raise InputError(f"The name {name!r} would be stored as {owner} Rename it.")
-        # As the member's own track, any name is free, even "optimizer/rate" or "recall@5".
-        return f"{name}@0"
 
     def _close(self, error: BaseException | None) -> None:
         if not self._writer:
@@ -382,25 +363,3 @@ def _gathered(array: Any) -> Any:
     ):
         return multihost_utils.process_allgather(array, tiled=True)
     return array
-
-
-def _own_copy(name: str, value: Any) -> Any:
-    """A logged number, in a copy that the loop cannot change or donate."""
-    value = value[...] if isinstance(value, nnx.Variable) else value
-    if isinstance(value, jax.core.Tracer):
-        raise InputError("recorder.log writes files. Call it outside your jitted step.")
-    if isinstance(value, jax.Array):
-        # Its part on this process, since the others may not be logging.
-        part = value.addressable_data(0) if value.size == 1 else None
-        copy: Any = value if part is None else jax.device_put(part, part.sharding, may_alias=False)
-    else:
-        copy = np.array(value)
-        if copy.dtype == object and isinstance(value, numbers.Real):  # A fraction, or a huge int.
-            copy = np.array(float(value))
-    if (
-        copy.size != 1
-        or np.ma.is_masked(value)
-        or not np.can_cast(copy.dtype, np.float64, "same_kind")
-    ):
-        raise InputError(f"recorder.log takes single numbers, and {name!r} is not one.")
-    return copy

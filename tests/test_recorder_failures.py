@@ -1,6 +1,7 @@
 """The recorder is a guest in a long job: it never stops that job, and loses little if killed."""
 
 import contextlib
+import itertools
 import resource
 import signal
 import threading
@@ -177,3 +178,21 @@ def test_an_interrupted_rerun_leaves_the_report(tmp_path, small, monkeypatch):
     with pytest.raises(RuntimeError, match="out of luck"):
         research.run_sweep([small], workdir)
     assert [(workdir / name).read_bytes() for name in ("report.html", "claims.json")] == before
+
+
+def test_weights_are_in_the_journal_while_their_segment_is_being_written(
+    tmp_path, no_report, monkeypatch
+):
+    monkeypatch.setattr(loop_writer, "SEGMENT_BYTES", 100)
+    is_read, append = threading.Event(), Folder.append
+    monkeypatch.setattr(Folder, "append", lambda *a, **k: is_read.wait() and append(*a, **k))
+    with research.Recorder(tmp_path, mean, weights_every=1, checkpoint_every=1) as recorder:
+        try:
+            for step in itertools.count():
+                recorder.step(at(step), 1.0)
+                if recorder._writer._writing:
+                    break
+            (run,) = research.load(tmp_path)  # As after a kill.
+            assert run.weights(run.weight_names[0]).steps.tolist() == list(range(step + 1))
+        finally:
+            is_read.set()

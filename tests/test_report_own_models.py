@@ -130,7 +130,7 @@ def test_a_loop_recorded_twice_is_two_arms(deep):
 
 
 def test_seeds_logged_at_other_steps_are_drawn_in_order(tmp_path, deep):
-    (sparse,) = stored(tmp_path / "run", deep[0].config, {"tokens": [0, 5, 10]})
+    (sparse,) = stored(tmp_path / "run", deep[0].config, {"tokens": [0, 5, 10]}, layers=LAYERS)
     sparse.config = sparse.config.set(seed=1)
     figure, (ax,) = panels()
     bands(ax, {"both": Runs([sparse, *deep])}, "tokens")

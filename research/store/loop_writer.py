@@ -129,8 +129,7 @@ class LoopWriter:
             is_large = sum(entry.nbytes for entry in self._entries) >= SEGMENT_BYTES
             is_due = is_large or len(self._entries) >= MAX_ENTRIES
             self._write_journal(weights=False)
-            if not is_large:
-                self._write_journal(weights=True)
+            self._write_journal(weights=True)
             if is_due and (wait or not self._writing):
                 self._end_segment()
                 self._begin_segment()
@@ -159,7 +158,8 @@ class LoopWriter:
     def _write_journal(self, weights: bool) -> None:
         with self._guard():
             for entry in (*self._left_over, *self._entries):
-                if entry.has_weights == weights and not entry.in_journal:
+                is_own_segment = entry.nbytes >= SEGMENT_BYTES  # It is not worth writing twice.
+                if entry.has_weights == weights and not (entry.in_journal or is_own_segment):
                     progress = self._progress(self._saved_step)
                     journal.append(self.folder().path, self._journal, entry.tracks, progress)
                     entry.in_journal = True
