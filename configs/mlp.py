@@ -2,7 +2,7 @@
 
     python launch.py --config=mlp --sweep model.activation=sigmoid,relu --sweep seed=0,1,2
 
-A quick run takes about four seconds on two cores, on 5,000 digits. The other scales train on all of
+A quick run takes about five seconds on two cores, on 5,000 digits. The other scales train on all of
 MNIST for 30 epochs. Expect a report that compares the arms.
 """
 
